@@ -1,0 +1,65 @@
+"""Normalisation of each vector along the last axis."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fluxlet.core import as_array
+
+
+def layer_norm(x: Any, weight: Any = None, bias: Any = None, *, eps: float = 1e-5) -> jax.Array:
+    """`(x - mean) / sqrt(var + eps) * weight + bias`, with statistics over the last axis.
+
+    `weight` and `bias` have shape `(features,)`. The variance is taken about the mean and in at
+    least float32, so a large offset or half precision does not spoil it.
+
+    Examples:
+        >>> ops.layer_norm(np.array([[1000.0, 1002.0]]), eps=0).tolist()
+        [[-1.0, 1.0]]
+    """
+    x = _checked_input("layer_norm", x)
+    weight = _per_feature("layer_norm", "weight", weight, x)
+    bias = _per_feature("layer_norm", "bias", bias, x)
+    return _normalise(x, weight, bias, eps=eps, centre=True)
+
+
+def rms_norm(x: Any, weight: Any = None, *, eps: float = 1e-6) -> jax.Array:
+    """`x / sqrt(mean(x²) + eps) * weight` over the last axis; `weight` is `(features,)`."""
+    x = _checked_input("rms_norm", x)
+    return _normalise(x, _per_feature("rms_norm", "weight", weight, x), None, eps=eps, centre=False)
+
+
+def _normalise(
+    x: jax.Array, weight: jax.Array | None, bias: jax.Array | None, *, eps: float, centre: bool
+) -> jax.Array:
+    y = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    if centre:
+        y -= y.mean(-1, keepdims=True)
+    y *= jax.lax.rsqrt((y * y).mean(-1, keepdims=True) + eps)
+    if weight is not None:
+        y *= jax.lax.broadcast_to_rank(weight.astype(y.dtype), y.ndim)
+    if bias is not None:
+        y += jax.lax.broadcast_to_rank(bias.astype(y.dtype), y.ndim)
+    return y.astype(x.dtype)
+
+
+def _checked_input(op: str, x: Any) -> jax.Array:
+    x = as_array(x)
+    if x.ndim == 0:
+        raise ValueError(f"{op} expects an input of shape (..., features), but got a scalar")
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        raise TypeError(f"{op} expects a floating-point input, but got {x.dtype}")
+    return x
+
+
+def _per_feature(op: str, name: str, value: Any, x: jax.Array) -> jax.Array | None:
+    if value is None:
+        return None
+    value = as_array(value)
+    if value.shape != x.shape[-1:]:
+        raise ValueError(
+            f"{op} expects a {name} of shape {x.shape[-1:]} for an input of shape {x.shape}, "
+            f"but got {value.shape}; features go last"
+        )
+    return value
