@@ -1,0 +1,1 @@
+"""Benchmarks against PyTorch and Flax. Run each with `python -m benchmarks.<name>`."""

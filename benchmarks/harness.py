@@ -1,0 +1,129 @@
+"""Times contenders side by side: each in its own process, in alternating rounds.
+
+A contender names a function that returns a `benchmarks.worker.Case`. Only one process computes at
+a time, and taking turns spreads a noisy machine's slow spells over all of them.
+"""
+
+import json
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+OURS = "fluxlet"
+
+# What `import fluxlet` asks of glibc, so that no peer pays for page faults that we avoid.
+ALLOCATOR = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1),
+    "MALLOC_ARENA_MAX": "1",
+}
+
+# OpenMP's threads spin for a while after their work; let them fall asleep before the next turn.
+PAUSE_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class Contender:
+    """`factory` is `"module:function"`, and is called with `arguments` in a new process."""
+
+    factory: str
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+
+def compare(
+    contenders: Mapping[str, Contender], *, rounds: int, seconds: float
+) -> dict[str, dict[str, Any]]:
+    """Each contender's `step_ms` (the median), `first_step_s`, `peak_mib` and `parameters`.
+
+    The time to the first step covers building the case and compiling it, but not the imports.
+    """
+    with ExitStack() as stack:
+        workers = {name: stack.enter_context(_start(name, c)) for name, c in contenders.items()}
+        counts = {name: worker.started["parameters"] for name, worker in workers.items()}
+        if len(set(counts.values())) > 1:
+            raise ValueError(f"the contenders' parameter counts differ: {counts}")
+        for _ in range(rounds):
+            for worker in workers.values():
+                time.sleep(PAUSE_SECONDS)
+                worker.take_turn(seconds)
+        return {name: worker.summary() for name, worker in workers.items()}
+
+
+def first_step_seconds(name: str, contender: Contender) -> float:
+    """The time to the first step in a new process."""
+    with _start(name, contender) as worker:
+        return worker.started["first_step_s"]
+
+
+def lead(results: Mapping[str, Mapping[str, Any]]) -> tuple[str, float]:
+    """The fastest peer in a result of `compare`, and its time divided by ours."""
+    peer = min((name for name in results if name != OURS), key=lambda n: results[n]["step_ms"])
+    return peer, results[peer]["step_ms"] / results[OURS]["step_ms"]
+
+
+def machine() -> dict[str, Any]:
+    """The processor, the number of cores and the libraries' versions."""
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    names = (line.split(":")[1].strip() for line in lines if line.startswith("model name"))
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    libraries = (next(metadata.distributions(name=name), None) for name in ("jax", "torch", "flax"))
+    return {
+        "processor": next(names, platform.machine()),
+        "cores": cores,
+        "versions": {library.name: library.version for library in libraries if library},
+    }
+
+
+class _Worker:
+    def __init__(self, name: str, process: subprocess.Popen[str]) -> None:
+        self.name, self.process = name, process
+        self.started = self._reply()
+        self.turns: list[dict[str, Any]] = []
+
+    def take_turn(self, seconds: float) -> None:
+        print(seconds, file=self.process.stdin, flush=True)
+        self.turns.append(self._reply())
+
+    def summary(self) -> dict[str, Any]:
+        samples = [sample for turn in self.turns for sample in turn["samples"]]
+        return {
+            "step_ms": 1e3 * statistics.median(samples),
+            "round_ms": [1e3 * statistics.median(turn["samples"]) for turn in self.turns],
+            "peak_mib": self.turns[-1]["peak_bytes"] / 2**20,
+            **self.started,
+        }
+
+    def _reply(self) -> dict[str, Any]:
+        assert self.process.stdout
+        line = self.process.stdout.readline()
+        if not line:
+            raise RuntimeError(f"{self.name} stopped with status {self.process.wait()}; see above")
+        return json.loads(line)
+
+
+@contextmanager
+def _start(name: str, contender: Contender) -> Iterator[_Worker]:
+    arguments = json.dumps(dict(contender.arguments))
+    with subprocess.Popen(
+        [sys.executable, "-m", "benchmarks.worker", contender.factory, arguments],
+        cwd=Path(__file__).parent.parent,
+        env={**os.environ, **({} if name == OURS else ALLOCATOR), **contender.environment},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    ) as process:
+        try:
+            yield _Worker(name, process)
+        finally:
+            process.kill()

@@ -1,0 +1,97 @@
+"""Times one float32 training step (forward, backward, Adam) in Fluxlet, PyTorch and Flax."""
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import OURS, Contender, compare, first_step_seconds, lead, machine
+from benchmarks.models import ROWS
+
+PEERS = ("torch", "torch-channels-last", "flax")
+HEADING = f"{'row':10} {'contender':20} {'step ms':>9} {'first step s':>12} {'peak MiB':>9}"
+
+
+def contenders(row: str, options: argparse.Namespace, cache: str) -> dict[str, Contender]:
+    def contender(framework: str, environment: dict[str, str], **arguments: Any) -> Contender:
+        arguments |= {"row": row, "device": options.device}
+        return Contender(f"benchmarks.models.in_{framework}:training", arguments, environment)
+
+    # On a GPU the processes share its memory, so JAX must not claim most of it at the start.
+    on_gpu = options.device == "gpu"
+    jax = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} if on_gpu else {"JAX_PLATFORMS": "cpu"}
+    images = ROWS[row].has_images
+    chosen = {OURS: contender("fluxlet", {**jax, "JAX_COMPILATION_CACHE_DIR": cache})}
+    if "torch" in options.peers:
+        chosen["torch"] = contender("torch", {})
+    if "torch-channels-last" in options.peers and images:
+        chosen["torch-channels-last"] = contender("torch", {}, channels_last=True)
+    if options.compile:
+        fresh = {"TORCHINDUCTOR_CACHE_DIR": str(Path(cache, "torch"))}
+        chosen["torch-compile"] = contender("torch", fresh, channels_last=images, compiled=True)
+    if "flax" in options.peers:
+        chosen["flax"] = contender("flax", jax)
+    return chosen
+
+
+def measure(row: str, options: argparse.Namespace) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as cache:
+        chosen = contenders(row, options, cache)
+        results = compare(chosen, rounds=options.rounds, seconds=options.seconds)
+        if options.cached_start:
+            results[OURS]["cached_first_step_s"] = first_step_seconds(OURS, chosen[OURS])
+    peer, ratio = lead(results) if len(results) > 1 else (None, None)
+    return {"fastest_peer": peer, "ratio": ratio, "target": ROWS[row].target, "results": results}
+
+
+def report(row: str, measured: dict[str, Any]) -> str:
+    lines = [
+        f"{row:10} {name:20} {r['step_ms']:9.3f} {r['first_step_s']:12.2f} {r['peak_mib']:9.0f}"
+        for name, r in measured["results"].items()
+    ]
+    ours = measured["results"][OURS]
+    remarks = [f"{ours['parameters']:,} parameters"]
+    if measured["ratio"]:
+        remarks.insert(0, "{ratio:.2f}x {fastest_peer} (target {target}x)".format(**measured))
+    if "cached_first_step_s" in ours:
+        remarks.append(f"first step {ours['cached_first_step_s']:.2f} s with a warm cache")
+    return "\n".join([*lines, f"{'':10} {'; '.join(remarks)}"])
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.training", description=__doc__)
+    add = parser.add_argument
+    add("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    add("--peers", nargs="*", choices=PEERS, default=PEERS, help="none times Fluxlet alone")
+    add("--compile", action="store_true", help="add torch.compile, at about 30 s a row")
+    add("--device", choices=("cpu", "gpu"), default="cpu")
+    add("--rounds", type=int, default=5, help="turns that each contender takes")
+    add("--seconds", type=float, default=0.5, help="length of a turn")
+    add(
+        "--cached-start",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="time our first step again in a second process, with JAX's compilation cache",
+    )
+    add("--json", type=Path, help="write the results to this file")
+    options = parser.parse_args()
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    return options
+
+
+def main() -> None:
+    options = parse_arguments()
+    output: dict[str, Any] = {"machine": machine(), "device": options.device, "rows": {}}
+    print("{processor}, {cores} cores, {versions}".format(**output["machine"]))
+    print(HEADING, flush=True)
+    for row in options.rows:
+        output["rows"][row] = measure(row, options)
+        print(report(row, output["rows"][row]), flush=True)
+        if options.json:
+            options.json.write_text(json.dumps(output, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,68 @@
+"""One contender's process: builds a case, then times it whenever the harness asks."""
+
+import json
+import os
+import pkgutil
+import resource
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+# Steps are timed in groups about this long, so that neither the clock nor the wait for an
+# asynchronous device is charged to every step.
+GROUP_SECONDS = 0.02
+
+
+def peak_resident_bytes() -> int:
+    """The most memory that this process has held, libraries and compiler included."""
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+@dataclass
+class Case:
+    """Work to be timed. `wait` blocks until the result of `step` is there."""
+
+    step: Callable[[], Any]
+    wait: Callable[[Any], Any] = lambda result: result
+    parameters: int | None = None
+    peak_bytes: Callable[[], int] = peak_resident_bytes
+    notes: dict[str, Any] = field(default_factory=dict)
+
+    def seconds_per_step(self, steps: int) -> float:
+        start = time.perf_counter()
+        for _ in range(steps):
+            result = self.step()
+        self.wait(result)
+        return (time.perf_counter() - start) / steps
+
+    def sample(self, seconds: float) -> list[float]:
+        """Step times over about `seconds`, after a step that wakes threads and fills caches."""
+        deadline = time.perf_counter() + seconds
+        samples = [self.seconds_per_step(1)]
+        while len(samples) < 2 or time.perf_counter() < deadline:
+            samples.append(self.seconds_per_step(max(1, int(GROUP_SECONDS / samples[-1]))))
+        return samples[1:]
+
+
+def main(factory: str, arguments: str) -> None:
+    # Replies get the real standard output to themselves; whatever a library prints goes to stderr.
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+
+    def reply(**message: Any) -> None:
+        print(json.dumps(message), file=replies, flush=True)
+
+    build = pkgutil.resolve_name(factory)
+    start = time.perf_counter()
+    case: Case = build(**json.loads(arguments))
+    case.seconds_per_step(1)
+    reply(first_step_s=time.perf_counter() - start, parameters=case.parameters, notes=case.notes)
+    for seconds in sys.stdin:
+        reply(samples=case.sample(float(seconds)), peak_bytes=case.peak_bytes())
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
