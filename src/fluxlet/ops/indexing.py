@@ -1,0 +1,58 @@
+"""Ops that take integer indices, none of which is ever clamped or wrapped to another entry."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fluxlet.core import as_array
+
+
+def checked_indices(indices: Any, count: int, noun: str, *, ignore: int | None = None) -> jax.Array:
+    """`indices` as an integer array. Where their values are known, they must be in range."""
+    checked = as_array(indices)
+    if not jnp.issubdtype(checked.dtype, jnp.integer):
+        raise TypeError(f"Each {noun} must be an integer; got {checked.dtype}.")
+    if not isinstance(checked, jax.core.Tracer) and checked.is_fully_addressable:
+        values = np.asarray(checked)
+        stray = values[((values < 0) | (values >= count)) & (values != ignore)]
+        if stray.size:
+            raise ValueError(f"Each {noun} must lie in 0 to {count - 1}; got {stray[0]}.")
+    # A narrow or unsigned type cannot be compared with every count and every ignored value.
+    return checked if checked.dtype.itemsize > 4 else checked.astype(jnp.int32)
+
+
+def checked_lengths(lengths: Any, batch: int, longest: int, name: str = "lengths") -> jax.Array:
+    """The lengths of a batch of padded sequences, as an integer array."""
+    lengths = checked_indices(lengths, longest + 1, f"of {name}")
+    if lengths.shape != (batch,):
+        raise ValueError(f"Expected {name} of shape ({batch},); got {lengths.shape}.")
+    return lengths
+
+
+def take_rows(table: jax.Array, indices: jax.Array) -> jax.Array:
+    """`table[indices]`, with NaN for an index out of range, a negative one included."""
+    return table.at[indices].get(mode="fill", fill_value=np.nan, wrap_negative_indices=False)
+
+
+def one_hot_or_nan(labels: jax.Array, classes: int, dtype: Any) -> jax.Array:
+    """`one_hot` of labels that `checked_indices` has seen."""
+    positions = jax.lax.broadcasted_iota(labels.dtype, (*labels.shape, classes), labels.ndim)
+    labels = labels[..., None]
+    hot = (labels == positions).astype(dtype)
+    if not jnp.issubdtype(dtype, jnp.floating):
+        return hot
+    return jnp.where((labels >= 0) & (labels < classes), hot, np.nan)
+
+
+def one_hot(labels: Any, classes: int, *, dtype: Any = jnp.float32) -> jax.Array:
+    """A new last axis of size `classes`, which is 1 at each label and 0 elsewhere.
+
+    A label out of range raises. Under compilation it gives a row of NaN, or of zeros if `dtype`
+    has no NaN.
+
+    >>> ops.one_hot([2, 0], 3).tolist()
+    [[0.0, 0.0, 1.0], [1.0, 0.0, 0.0]]
+    """
+    return one_hot_or_nan(checked_indices(labels, classes, "label"), classes, dtype)
