@@ -1,0 +1,173 @@
+"""Losses over several classes, which lie along the last axis."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fluxlet.core import as_array
+from fluxlet.losses._arguments import paired, reduced, spread, times_log
+from fluxlet.losses.binary import focal_factor
+from fluxlet.ops.dropout import checked_probability
+from fluxlet.ops.floating import widened
+from fluxlet.ops.indexing import checked_indices, one_hot_or_nan
+from fluxlet.ops.softmax import log_softmax
+
+
+def _distribution(
+    loss: str, scores: jax.Array, target: Any, ignore_index: int | None
+) -> tuple[jax.Array, jax.Array | None]:
+    """The target as probabilities shaped like `scores` and, for labels, which of them count."""
+    target = as_array(target)
+    if scores.ndim and target.shape == scores.shape:
+        return target.astype(scores.dtype), None
+    if not scores.ndim or target.shape != scores.shape[:-1]:
+        raise ValueError(
+            f"{loss} expects, for a prediction of shape {scores.shape}, integer labels of shape "
+            f"{scores.shape[:-1]} or probabilities of shape {scores.shape}; got {target.shape}. "
+            "Classes go last."
+        )
+    labels = checked_indices(target, scores.shape[-1], f"label of {loss}", ignore=ignore_index)
+    counted = jnp.full(labels.shape, True) if ignore_index is None else labels != ignore_index
+    return one_hot_or_nan(jnp.where(counted, labels, 0), scores.shape[-1], scores.dtype), counted
+
+
+def _smoothed(probabilities: jax.Array, log_probs: jax.Array, amount: Any) -> jax.Array:
+    if isinstance(checked_probability(amount, "label_smoothing"), int | float) and amount == 0:
+        return probabilities
+    # A class masked out by a logit of -inf gets no share, which would make the loss infinite.
+    possible = (log_probs != -jnp.inf).astype(log_probs.dtype)
+    return (1 - amount) * probabilities + amount * possible / possible.sum(-1, keepdims=True)
+
+
+def _negative_log_likelihood(
+    loss: str,
+    log_probs: jax.Array,
+    target: Any,
+    *,
+    weight: Any,
+    ignore_index: int | None,
+    reduction: str,
+    label_smoothing: Any = 0,
+) -> jax.Array:
+    probabilities, counted = _distribution(loss, log_probs, target, ignore_index)
+    shares, importance = _smoothed(probabilities, log_probs, label_smoothing), 1
+    if weight is not None:
+        if as_array(weight).shape != log_probs.shape[-1:]:
+            raise ValueError(
+                f"{loss} expects one weight for each class, of shape {log_probs.shape[-1:]}; "
+                f"got {as_array(weight).shape}."
+            )
+        weight = spread(loss, "weight", weight, log_probs)
+        shares, importance = shares * weight, (probabilities * weight).sum(-1)
+    losses = -times_log(shares, log_probs).sum(-1)
+    if counted is None:
+        return reduced(losses, reduction)
+    weights = jnp.where(counted, importance, 0).astype(losses.dtype)
+    return reduced(jnp.where(counted, losses, 0), reduction, weights)
+
+
+def cross_entropy(
+    prediction: Any,
+    target: Any,
+    *,
+    label_smoothing: float = 0.0,
+    weight: Any = None,
+    ignore_index: int | None = -100,
+    reduction: str = "mean",
+) -> jax.Array:
+    """`-sum(target * log_softmax(prediction))` over the last axis.
+
+    Args:
+        prediction: Logits, `(..., classes)`. A logit of -inf masks its class out.
+        target: Integer labels `(...)`, or probabilities `(..., classes)`. A label out of range
+            raises; under compilation it makes the loss and its gradient NaN.
+        label_smoothing: The share of each target that is spread evenly over the classes.
+        weight: A factor for each class. A mean over labels divides by the sum of their weights.
+        ignore_index: A label that does not count. The mean of no labels is NaN.
+        reduction: `"mean"`, `"sum"` or `"none"`.
+
+    Examples:
+        >>> round(float(losses.cross_entropy(np.zeros((2, 4)), np.array([0, 3]))), 4)
+        1.3863
+    """
+    return _negative_log_likelihood(
+        "cross_entropy",
+        log_softmax(widened(prediction)),
+        target,
+        weight=weight,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        label_smoothing=label_smoothing,
+    )
+
+
+def nll(
+    prediction: Any,
+    target: Any,
+    *,
+    weight: Any = None,
+    ignore_index: int | None = -100,
+    reduction: str = "mean",
+) -> jax.Array:
+    """Negative log-likelihood: `cross_entropy` for a prediction of log-probabilities."""
+    log_probs = widened(prediction)
+    return _negative_log_likelihood(
+        "nll", log_probs, target, weight=weight, ignore_index=ignore_index, reduction=reduction
+    )
+
+
+def focal(
+    prediction: Any,
+    target: Any,
+    *,
+    gamma: float = 2.0,
+    weight: Any = None,
+    ignore_index: int | None = -100,
+    reduction: str = "mean",
+) -> jax.Array:
+    """`cross_entropy` of logits, with each `log(p)` damped by `(1 - p)**gamma`."""
+    log_probs = log_softmax(widened(prediction))
+    finite = jnp.where(log_probs == -jnp.inf, 0, log_probs)
+    damped = jnp.where(
+        log_probs == -jnp.inf, log_probs, focal_factor(-jnp.expm1(finite), gamma) * finite
+    )
+    return _negative_log_likelihood(
+        "focal", damped, target, weight=weight, ignore_index=ignore_index, reduction=reduction
+    )
+
+
+def kl_divergence(prediction: Any, target: Any, *, reduction: str = "mean") -> jax.Array:
+    """`sum(target * (log(target) - prediction))` over the last axis.
+
+    `prediction` holds log-probabilities and `target` probabilities. The mean is over
+    distributions, which PyTorch calls `"batchmean"`.
+    """
+    log_probs, target = paired("kl_divergence", prediction, target)
+    negative_entropy = target * jnp.log(jnp.where(target == 0, 1, target))
+    return reduced((negative_entropy - times_log(target, log_probs)).sum(-1), reduction)
+
+
+def accuracy(
+    prediction: Any, target: Any, *, ignore_index: int | None = -100, reduction: str = "mean"
+) -> jax.Array:
+    """The share of examples whose highest score is the target's class.
+
+    It takes the arguments of `cross_entropy`. A prediction of shape `(N,)` or `(..., 1)` with a
+    target of that shape holds one logit for each example, which says "yes" above 0. A prediction
+    with a NaN is never right.
+
+    >>> float(losses.accuracy(np.array([[2.0, 1.0], [0.0, 3.0]]), np.array([0, 0])))
+    0.5
+    """
+    scores, target = widened(prediction), as_array(target)
+    if scores.shape[-1:] == (1,) or (scores.ndim == 1 and target.ndim == 1):
+        scores, target = paired("accuracy", scores, target)
+        correct = jnp.where(target > 0.5, scores > 0, scores <= 0).astype(scores.dtype)
+        counted = jnp.full(target.shape, True) if ignore_index is None else target != ignore_index
+    else:
+        probabilities, labelled = _distribution("accuracy", scores, target, ignore_index)
+        correct = (scores.argmax(-1) == probabilities.argmax(-1)) & ~jnp.isnan(scores).any(-1)
+        correct = jnp.where(jnp.isnan(probabilities).any(-1), jnp.nan, correct.astype(scores.dtype))
+        counted = jnp.full(correct.shape, True) if labelled is None else labelled
+    return reduced(jnp.where(counted, correct, 0), reduction, counted.astype(scores.dtype))

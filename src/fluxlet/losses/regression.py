@@ -1,0 +1,57 @@
+"""Losses between real numbers, entry by entry."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fluxlet.losses._arguments import paired, reduced, times_log
+
+
+def mse(prediction: Any, target: Any, *, reduction: str = "mean") -> jax.Array:
+    """Squared error, `(prediction - target)**2`.
+
+    >>> float(losses.mse(np.array([1.0, 2.0]), np.array([1.0, 5.0])))
+    4.5
+    """
+    prediction, target = paired("mse", prediction, target)
+    return reduced(jnp.square(prediction - target), reduction)
+
+
+def mae(prediction: Any, target: Any, *, reduction: str = "mean") -> jax.Array:
+    """Absolute error, `|prediction - target|`, with slope 0 at an exact prediction."""
+    prediction, target = paired("mae", prediction, target)
+    error = prediction - target
+    return reduced(error * jnp.sign(error), reduction)
+
+
+def msle(prediction: Any, target: Any, *, reduction: str = "mean") -> jax.Array:
+    """Squared logarithmic error, `(log(1 + prediction) - log(1 + target))**2`."""
+    prediction, target = paired("msle", prediction, target)
+    return reduced(jnp.square(jnp.log1p(prediction) - jnp.log1p(target)), reduction)
+
+
+def huber(
+    prediction: Any, target: Any, *, delta: float = 1.0, reduction: str = "mean"
+) -> jax.Array:
+    """`error**2 / 2` up to an error of `delta`, and a straight line from there."""
+    prediction, target = paired("huber", prediction, target)
+    if isinstance(delta, int | float) and not delta > 0:
+        raise ValueError(f"huber's delta must be positive; got {delta}.")
+    error = prediction - target
+    slope = jnp.clip(error, -delta, delta)
+    return reduced(slope * (error - slope / 2), reduction)
+
+
+def poisson(
+    prediction: Any, target: Any, *, log_input: bool = True, reduction: str = "mean"
+) -> jax.Array:
+    """`rate - target * log(rate)`: the Poisson negative log-likelihood less its constant term.
+
+    `prediction` is `log(rate)`, as in PyTorch, or the rate itself if `log_input` is false.
+    """
+    prediction, target = paired("poisson", prediction, target)
+    if log_input:
+        return reduced(jnp.exp(prediction) - times_log(target, prediction), reduction)
+    log_rate = jnp.log(jnp.where((prediction == 0) & (target == 0), 1, prediction))
+    return reduced(prediction - target * log_rate, reduction)
