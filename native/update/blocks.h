@@ -1,0 +1,49 @@
+// A list of arrays as one list of blocks, so that one parallel loop serves arrays of any sizes.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "parallel/range.h"
+#include "parallel/team.h"
+
+namespace fluxlet {
+
+class Blocks {
+ public:
+  Blocks(const int64_t* sizes, int64_t arrays) {
+    blocks_.reserve(arrays);
+    for (int array = 0; array < arrays; ++array) {
+      for (int64_t begin = 0; begin < sizes[array]; begin += kLength) {
+        blocks_.push_back({array, {begin, std::min(begin + kLength, sizes[array])}});
+      }
+      total_ += sizes[array];
+    }
+  }
+
+  int64_t count() const { return blocks_.size(); }
+  int array_of(int64_t block) const { return blocks_[block].array; }
+
+  // Calls body(block, array, range) for each block.
+  template <class Body>
+  void for_each(Team& team, const Body& body) const {
+    const auto run = [&](int64_t block) { body(block, array_of(block), blocks_[block].range); };
+    if (total_ >= kWorthThreads) return team.for_each(count(), run);
+    for (int64_t block = 0; block < count(); ++block) run(block);
+  }
+
+ private:
+  // Long enough for the prefetcher to get going, and short enough to sum in float32.
+  static constexpr int64_t kLength = 32768;
+  // Fewer numbers are done before another thread has woken.
+  static constexpr int64_t kWorthThreads = 131072;
+
+  struct Block {
+    int array;
+    Range range;
+  };
+  std::vector<Block> blocks_;
+  int64_t total_ = 0;
+};
+
+}  // namespace fluxlet
