@@ -1,0 +1,100 @@
+#include "gemm/product.h"
+
+#include <algorithm>
+
+namespace fluxlet {
+namespace {
+
+// Rows past the end repeat the last one, and are not stored.
+template <int kRows, int kVectors, class Index>
+FLUXLET_INLINE void tile(const Product<Index>& p, int64_t row, int64_t rows, int64_t column) {
+  const float* a[kRows];
+  Vec sums[kRows][kVectors];
+  FLUXLET_UNROLL
+  for (int i = 0; i < kRows; ++i) {
+    const int64_t source = row + std::min<int64_t>(i, rows - 1);
+    a[i] = p.a + p.a_rows[source];
+    FLUXLET_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      sums[i][v] = Vec{};
+      if (v * kLanes % 16 == 0) __builtin_prefetch(p.c + p.c_rows[source] + column + v * kLanes);
+    }
+  }
+
+  const float* b = p.b + column;
+  const Index a_depth = p.a_depth;
+  const int64_t depth = p.depth, b_step = p.b_step;
+  for (int64_t k = 0; k < depth; ++k, b += b_step) {
+    const int64_t offset = a_depth[k];
+    Vec b_row[kVectors];
+    FLUXLET_UNROLL
+    for (int v = 0; v < kVectors; ++v) b_row[v] = load(b + v * kLanes);
+    FLUXLET_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      const Vec factor = splat(a[i][offset]);
+      FLUXLET_UNROLL
+      for (int v = 0; v < kVectors; ++v) sums[i][v] += factor * b_row[v];
+    }
+  }
+
+  const int64_t last_lanes = p.columns - column - (kVectors - 1) * kLanes;
+  const auto each_sum = [&](auto visit) __attribute__((always_inline)) {
+    FLUXLET_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      if (i >= rows) break;
+      float* c = p.c + p.c_rows[row + i] + column;
+      FLUXLET_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        visit(sums[i][v], c + v * kLanes, v, v + 1 < kVectors ? kLanes : last_lanes);
+      }
+    }
+  };
+  if (p.accumulate) {
+    each_sum([](Vec& sum, float* c, int, int64_t lanes) { sum += load(c, lanes); });
+  }
+  if (p.epilogue.bias || p.epilogue.relu) {
+    each_sum([&](Vec& sum, float*, int v, int64_t lanes) {
+      sum = p.epilogue.activate(sum + p.epilogue.load_bias(column + v * kLanes, lanes));
+    });
+  }
+  each_sum([](Vec& sum, float* c, int, int64_t lanes) { store(c, sum, lanes); });
+}
+
+template <int kVectors, class Index>
+__attribute__((noinline)) void sweep_panel(const Product<Index>& p, int64_t column) {
+  // Eight row pointers are what x86's integer registers can hold beside the loop's own.
+  constexpr int kRows = kVectors == kPanelVectors ? 6 : 8;
+  int64_t row = 0;
+  // Two tiles of four rows beat one of six and one of two.
+  for (; p.rows - row >= kRows && (kRows == 8 || p.rows - row != 8); row += kRows) {
+    tile<kRows, kVectors>(p, row, kRows, column);
+  }
+  for (; p.rows - row > 2; row += 4) {
+    tile<4, kVectors>(p, row, std::min<int64_t>(p.rows - row, 4), column);
+  }
+  if (row < p.rows) tile<2, kVectors>(p, row, p.rows - row, column);
+}
+
+template <int kVectors, class Index>
+FLUXLET_INLINE void sweep_fitting_panel(const Product<Index>& p, int64_t column) {
+  if constexpr (kVectors > 1) {
+    if (p.columns - column <= (kVectors - 1) * kLanes) {
+      return sweep_fitting_panel<kVectors - 1>(p, column);
+    }
+  }
+  sweep_panel<kVectors>(p, column);
+}
+
+template <class Index>
+void sweep_panels(const Product<Index>& p) {
+  for (int64_t column = 0; column < p.columns; column += kPanel) {
+    sweep_fitting_panel<kPanelVectors>(p, column);
+  }
+}
+
+}  // namespace
+
+void multiply(const Product<Stride>& product) { sweep_panels(product); }
+void multiply(const Product<Table>& product) { sweep_panels(product); }
+
+}  // namespace fluxlet

@@ -1,0 +1,64 @@
+// The matrix product under every kernel: a register tile swept down one panel of columns.
+#pragma once
+
+#include <cstdint>
+
+#include "parallel/range.h"
+#include "simd/vec.h"
+
+namespace fluxlet {
+
+// The widest tile is 6 rows of this many vectors, which leaves registers for one row of B and one
+// broadcast number of A.
+constexpr int64_t kPanelVectors = kRegisters / 8;
+constexpr int64_t kPanel = kPanelVectors * kLanes;
+
+// The two ways to turn an index into an offset. Tables make a convolution a product with no copy
+// of its patches.
+struct Stride {
+  int64_t step;
+  int64_t operator[](int64_t index) const { return index * step; }
+};
+using Table = const int64_t*;
+
+// What happens to a finished sum: the bias of its column is added, then ReLU applied.
+struct Epilogue {
+  const float* bias = nullptr;
+  bool relu = false;
+
+  Epilogue from_column(int64_t column) const { return {bias ? bias + column : nullptr, relu}; }
+  FLUXLET_INLINE Vec load_bias(int64_t column, int64_t count) const {
+    return bias ? load(bias + column, count) : Vec{};
+  }
+  FLUXLET_INLINE Vec activate(Vec sum) const { return relu ? fluxlet::relu(sum) : sum; }
+};
+
+// c[c_rows[i] + j] (+)= sum over k of a[a_rows[i] + a_depth[k]] * b[k * b_step + j].
+// Rows of B are read in whole vectors, so they must be padded, as the pack functions leave them.
+// Each sum runs in the order of k whatever the other sizes are.
+template <class Index>
+struct Product {
+  int64_t rows, depth, columns;
+  const float* a;
+  Index a_rows, a_depth;
+  const float* b;
+  int64_t b_step;
+  float* c;
+  Index c_rows;
+  bool accumulate = false;
+  Epilogue epilogue = {};
+};
+
+// One thread, no blocking: callers keep a panel of B (depth x kPanel) within the L2 cache.
+void multiply(const Product<Stride>& product);
+void multiply(const Product<Table>& product);
+
+// panel[k * step + j] = from[k * from_step + j], with zeros up to a whole vector.
+void pack(const float* from, int64_t from_step, int64_t depth, int64_t columns, float* panel,
+          int64_t step);
+
+// panel[k * step + j] = from[j * from_step + k], with zeros up to a whole vector.
+void pack_transposed(const float* from, int64_t from_step, int64_t depth, int64_t columns,
+                     float* panel, int64_t step);
+
+}  // namespace fluxlet

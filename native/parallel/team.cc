@@ -1,0 +1,97 @@
+#include "parallel/team.h"
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <exception>
+#include <thread>
+
+namespace fluxlet {
+namespace {
+
+// Several times the cost of waking a thread; after that a helper is of more use back in the pool.
+constexpr std::chrono::microseconds kHelperPatience{200};
+
+// Spins briefly, then lets the awaited thread have this core in case it shares it.
+void back_off(int64_t attempt) {
+  if (attempt >= 64) return std::this_thread::yield();
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace
+
+// Tickets count on from loop to loop, so a late helper cannot mistake one loop for another.
+struct Team::Board {
+  alignas(64) std::atomic<int64_t> claimed{0};
+  std::atomic<int64_t> offered{0};
+  alignas(64) std::atomic<int64_t> completed{0};
+  alignas(64) std::atomic<int64_t> helpers{0};
+  std::atomic<bool> closed{false}, failed{false};
+  const std::thread::id owner = std::this_thread::get_id();
+
+  // These change only while no item is claimed and unfinished.
+  int64_t first_ticket = 0;
+  const void* body = nullptr;
+  Invoke invoke = nullptr;
+  std::exception_ptr failure;
+
+  bool work() {
+    bool worked = false;
+    for (int64_t ticket = claimed; ticket < offered;) {
+      if (!claimed.compare_exchange_weak(ticket, ticket + 1)) continue;
+      try {
+        if (!failed) invoke(body, ticket - first_ticket);
+      } catch (...) {
+        if (!failed.exchange(true)) failure = std::current_exception();
+      }
+      ++completed;
+      worked = true;
+      ticket = claimed;
+    }
+    return worked;
+  }
+
+  void help() {
+    using Clock = std::chrono::steady_clock;
+    Clock::time_point last_work = Clock::now();
+    const bool called_inline = std::this_thread::get_id() == owner;
+    for (int64_t attempt = 0; !closed && !called_inline; back_off(attempt++)) {
+      if (work()) last_work = Clock::now(), attempt = 0;
+      if (Clock::now() - last_work > kHelperPatience) break;
+    }
+    --helpers;
+  }
+};
+
+Team::Team(ThreadPool& pool) : pool_(pool), threads_(std::max<int64_t>(pool.threads(), 1)) {}
+
+Team::~Team() {
+  if (board_) board_->closed = true;
+}
+
+void Team::run(int64_t count, const void* body, Invoke invoke) {
+  if (count <= 1 || threads_ == 1) {
+    for (int64_t item = 0; item < count; ++item) invoke(body, item);
+    return;
+  }
+  if (!board_) board_ = std::make_shared<Board>();
+  Board& board = *board_;
+  // Scheduling can throw, so it comes before `body` is on offer.
+  for (int64_t missing = std::min(count, threads_) - 1 - board.helpers; missing > 0; --missing) {
+    ++board.helpers;
+    pool_.schedule([board = board_] { board->help(); });
+  }
+  board.first_ticket = board.offered;
+  board.body = body;
+  board.invoke = invoke;
+  board.offered += count;
+  board.work();
+  for (int64_t attempt = 0; board.completed < board.offered; ++attempt) back_off(attempt);
+  if (board.failed) std::rethrow_exception(std::move(board.failure));
+}
+
+}  // namespace fluxlet

@@ -1,0 +1,54 @@
+"""What this installation runs on."""
+
+import dataclasses
+import os
+import platform
+from importlib import metadata
+
+import jax
+
+from fluxlet import _process
+from fluxlet.ops.native import library
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Info:
+    """The result of `fl.info()`. `isa` is None when the native kernels are not in use."""
+
+    versions: dict[str, str]
+    devices: tuple[str, ...]
+    threads: int
+    isa: str | None
+    kernels: str
+    memory: str
+
+    def __repr__(self) -> str:
+        rows = {
+            "versions": ", ".join(f"{name} {number}" for name, number in self.versions.items()),
+            "devices": ", ".join(self.devices),
+            "threads": self.threads,
+            "kernels": self.kernels,
+            "memory": self.memory,
+        }
+        return "\n".join(f"{name:<9}{value}" for name, value in rows.items())
+
+
+def info() -> Info:
+    """Versions, devices, threads, and which native instruction set is in use.
+
+    The result prints as a table, and has the attributes `versions`, `devices`, `threads`, `isa`
+    (None on plain XLA), `kernels` and `memory`.
+    """
+    from fluxlet import __version__
+
+    status = library.status()
+    versions = {name: metadata.version(name) for name in ("jax", "jaxlib", "numpy")}
+    affinity = getattr(os, "sched_getaffinity", None)
+    return Info(
+        versions={"fluxlet": __version__, "python": platform.python_version(), **versions},
+        devices=tuple(str(device) for device in jax.devices()),
+        threads=len(affinity(0)) if affinity else os.cpu_count() or 1,
+        isa=status.isa,
+        kernels=f"native, {status.isa}" if status.isa else f"plain XLA ({status.reason})",
+        memory=_process.memory_status,
+    )

@@ -1,0 +1,113 @@
+"""An array function with two implementations: native on the CPU, and plain JAX everywhere else."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from fluxlet.ops.native.lowering import has_typed_sharding, lower_on_cpu, new_primitive
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Kernel:
+    """Call it with arrays or None by position, and hashable options by keyword.
+
+    Both implementations take those arguments and return a tuple of arrays. `portable` defines the
+    shapes, the derivatives and the behaviour under `vmap`. `native` calls `library.call`, and sees
+    only non-empty arrays, with half precision widened to float32.
+
+    `split_inputs` and `split_outputs` are the positions of arrays whose first axis is the batch.
+    With them, `native` runs on each shard of a sharded batch, and must make its other outputs
+    equal on all shards with `sum_over_shards`. `cuda`, if given, replaces `portable` on NVIDIA GPUs.
+    """
+
+    portable: Callable[..., tuple[jax.Array, ...]]
+    native: Callable[..., Sequence[jax.Array]]
+    split_inputs: tuple[int, ...] = ()
+    split_outputs: tuple[int, ...] = ()
+    cuda: Callable[..., Sequence[jax.Array]] | None = None
+
+    def __call__(self, *arguments: Any, **options: Any) -> tuple[jax.Array, ...]:
+        present = tuple(index for index, array in enumerate(arguments) if array is not None)
+        arrays = [arguments[index] for index in present]
+        if has_typed_sharding(*arrays):
+            return self.portable(*arguments, **options)
+        use = _Use(self, len(arguments), present, tuple(sorted(options.items())))
+        return tuple(_kernel_p.bind(*arrays, function=use))
+
+    def __repr__(self) -> str:
+        return self.portable.__name__
+
+
+@dataclasses.dataclass(frozen=True)
+class _Use:
+    """A kernel with its options, as a function of just the arrays that are present."""
+
+    kernel: Kernel
+    arity: int
+    present: tuple[int, ...]
+    options: tuple[tuple[str, Any], ...]
+
+    def __call__(self, *arrays: jax.Array) -> Sequence[jax.Array]:
+        return self.run(self.kernel.portable, *arrays)
+
+    def run(self, implementation: Callable[..., Any], *arrays: jax.Array) -> Sequence[jax.Array]:
+        by_position = dict(zip(self.present, arrays, strict=True))
+        return implementation(*map(by_position.get, range(self.arity)), **dict(self.options))
+
+
+def behave_like_function(primitive: Primitive) -> None:
+    """Take the jvp, batching and default lowering of `primitive` from its parameter `function`."""
+
+    def jvp(primals: Sequence[Any], tangents: Sequence[Any], *, function: Any) -> Any:
+        moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+
+        def of_moving(*values: jax.Array) -> list[jax.Array]:
+            moved = dict(zip(moving, values, strict=True))
+            return list(function(*(moved.get(i, primal) for i, primal in enumerate(primals))))
+
+        return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
+
+    def batch(arrays: Sequence[Any], axes: Sequence[int | None], *, function: Any) -> Any:
+        results = jax.vmap(function, in_axes=tuple(axes))(*arrays)
+        return results, [0] * len(results)
+
+    ad.primitive_jvps[primitive] = jvp
+    batching.primitive_batchers[primitive] = batch
+    mlir.register_lowering(
+        primitive, mlir.lower_fun(lambda *arrays, function: function(*arrays), True)
+    )
+
+
+def _result_types(*types: Any, function: _Use) -> Sequence[Any]:
+    shapes = (jax.ShapeDtypeStruct(t.shape, t.dtype, weak_type=t.weak_type) for t in types)
+    return [jax.core.ShapedArray(r.shape, r.dtype) for r in jax.eval_shape(function, *shapes)]
+
+
+def _lower_on_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, function: _Use) -> Any:
+    kernel = function.kernel
+    split_inputs = [index in kernel.split_inputs for index in function.present]
+    return lower_on_cpu(
+        ctx,
+        operands,
+        native=functools.partial(function.run, kernel.native),
+        portable=function,
+        split_inputs=split_inputs if kernel.split_inputs else None,
+        split_outputs=[index in kernel.split_outputs for index in range(len(ctx.avals_out))],
+    )
+
+
+def _lower_on_cuda(ctx: mlir.LoweringRuleContext, *operands: Any, function: _Use) -> Any:
+    chosen = functools.partial(function.run, function.kernel.cuda or function.kernel.portable)
+    return mlir.lower_fun(chosen, multiple_results=True)(ctx, *operands)
+
+
+_kernel_p = new_primitive("fluxlet_kernel", multiple_results=True)
+_kernel_p.def_abstract_eval(_result_types)
+behave_like_function(_kernel_p)
+mlir.register_lowering(_kernel_p, _lower_on_cpu, platform="cpu")
+mlir.register_lowering(_kernel_p, _lower_on_cuda, platform="cuda")
