@@ -32,9 +32,8 @@ if(FLUXLET_SANITIZE)
   add_link_options(-fsanitize=${FLUXLET_SANITIZE})
 endif()
 
-#Each instruction set gets a library of its own, \
-    so the linker can never lend an AVX - 512 copy of an
-#inline function to the baseline.
+# Each instruction set gets a library of its own, so the linker can never lend an AVX-512 copy of an
+# inline function to the baseline.
 set(flags_avx2 -mavx2 -mfma)
 set(flags_avx512 -mavx512f -mavx512vl -mavx512dq -mavx512bw -mfma)
 set(flags_neon -DFLUXLET_NEON)
