@@ -1,0 +1,187 @@
+// Attention's gradients, from weights that are computed again tile by tile.
+// Inputs: those of problem.h, then y, peaks, shares and dy.
+#include <algorithm>
+
+#include "attention/tile.h"
+#include "parallel/share.h"
+#include "simd/math.h"
+
+namespace fluxlet::attention {
+namespace {
+
+// The weights of one block of queries and the gradient of their scores, a tile at a time.
+class ScoreGradient {
+ public:
+  ScoreGradient(const QueryBlock& block, const Call& call)
+      : weights(kTileSize),
+        dscores(kTileSize),
+        block_(block),
+        dy_(block.p.value_size * block.width) {
+    const int64_t size = block.p.value_size, step = block.p.heads * size;
+    const int64_t count = block.queries.size();
+    const float* y = call.input(6) + block.first_row() * size;
+    const float* dy = call.input(9) + block.first_row() * size;
+    pack_transposed(dy, step, size, count, dy_, block.width);
+    std::copy_n(call.input(7) + block.first_statistic(), count, peaks_);
+    std::copy_n(call.input(8) + block.first_statistic(), count, shares_);
+    for (int64_t i = 0; i < count; ++i) means_[i] = dot(y + i * step, dy + i * step, size);
+  }
+
+  // Returns false if the mask hides the whole tile.
+  bool compute(Range keys) {
+    const Problem& p = block_.p;
+    if (!block_.score(keys, weights)) return false;
+    block_.project(p.v, p.value_size, keys, dy_, dscores);
+    if (p.seeds) block_.drop(keys, dscores);
+    const int64_t width = block_.width, end = keys.size() * width;
+    float *w = weights, *ds = dscores;
+    for (int64_t j = 0; j < width; j += kLanes) {
+      const Vec peak = load(peaks_ + j), share = load(shares_ + j), mean = load(means_ + j);
+      for (int64_t at = j; at < end; at += width) {
+        const Vec weight = exp(load(w + at) - peak) * share;
+        store(w + at, weight);
+        store(ds + at, weight * (load(ds + at) - mean));
+      }
+    }
+    if (p.seeds) block_.drop(keys, weights);
+    return true;
+  }
+
+  const Scratch<> weights, dscores;
+
+ private:
+  const QueryBlock& block_;
+  Scratch<> dy_;  // Transposed.
+  alignas(Vec) float peaks_[kTileQueries] = {}, shares_[kTileQueries] = {};
+  alignas(Vec) float means_[kTileQueries] = {};  // Of the weights' gradient, under the weights.
+};
+
+// A block's rows of q or dy, scaled, as the right operand of a product.
+class QueryRows {
+ public:
+  QueryRows(const QueryBlock& block, const float* rows, int64_t size, float scale)
+      : block_(block),
+        size_(size),
+        padded_(round_up(size, kLanes)),
+        rows_(block.queries.size() * padded_) {
+    const int64_t count = block.queries.size();
+    pack(rows + block.first_row() * size, block.p.heads * size, count, size, rows_, padded_);
+    for (float* at = rows_; scale != 1 && at < rows_ + count * padded_; at += kLanes) {
+      store(at, load(at) * scale);
+    }
+  }
+
+  // Adds tile * rows to these keys' rows of dk or dv.
+  void scatter(const float* tile, Range keys, float* to) const {
+    float* first = to + block_.p.key_row(block_.example, block_.head, keys.begin) * size_;
+    const Stride step = {block_.p.key_heads * size_};
+    const int64_t count = block_.queries.size();
+    multiply(Product<Stride>{
+        keys.size(), count, size_, tile, {block_.width}, {1}, rows_, padded_, first, step, true});
+  }
+
+ private:
+  const QueryBlock& block_;
+  int64_t size_, padded_;
+  Scratch<> rows_;
+};
+
+// Takes every `stride`th block of keys, from `first`.
+void backward_block(const QueryBlock& block, const Call& call, int64_t first, int64_t stride,
+                    bool accumulate) {
+  const Problem& p = block.p;
+  ScoreGradient gradient(block, call);
+  const QueryRows q(block, p.q, p.size, p.scale), dy(block, call.input(9), p.value_size, 1);
+  Scratch<> dq(p.size * block.width);
+  std::fill_n(dq.data(), p.size * block.width, 0.f);
+  for (int64_t index = first; index < block.key_blocks(); index += stride) {
+    const Range keys = block.keys(index);
+    if (!gradient.compute(keys)) continue;
+    dy.scatter(gradient.weights, keys, call.output(2));
+    q.scatter(gradient.dscores, keys, call.output(1));
+    block.gather(p.k, p.size, keys, gradient.dscores, dq);
+  }
+  block.write(dq, p.size, nullptr, call.output(0), accumulate);
+}
+
+void clear_keys(const Problem& p, const Call& call, int64_t example, int64_t head, Range keys) {
+  const int64_t first = p.key_row(example, head, keys.begin);
+  for (int64_t row = first; row < first + keys.size() * p.key_heads; row += p.key_heads) {
+    std::fill_n(call.output(1) + row * p.size, p.size, 0.f);
+    std::fill_n(call.output(2) + row * p.value_size, p.value_size, 0.f);
+  }
+}
+
+void add_bias_gradient(const QueryBlock& block, const Call& call) {
+  const Broadcast<float>& bias = block.p.bias;
+  ScoreGradient gradient(block, call);
+  Scratch<> by_query(kTileSize);
+  for (int64_t index = 0; index < block.key_blocks(); ++index) {
+    const Range keys = block.keys(index);
+    if (!gradient.compute(keys)) continue;
+    const int64_t count = block.queries.size();
+    pack_transposed(gradient.dscores, block.width, count, keys.size(), by_query, kTileKeys);
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t at =
+          bias.offset(block.example, block.head, block.queries.begin + i, keys.begin);
+      add_rows(by_query + i * kTileKeys, 1, 0, keys.size(), call.output(0) + at);
+    }
+  }
+}
+
+}  // namespace
+
+// -> dq, dk, dv
+// With few heads, each head's blocks of queries and of keys are dealt into `hands`. In each round a
+// thread pairs one hand of queries with one of keys, so that no two threads write the same rows.
+FLUXLET_KERNEL(attention_grad) {
+  constexpr int64_t kWantedItems = 16, kLeastKeyBlocks = 4;
+  const Problem p(call);
+  const int64_t blocks = ceil_div(p.queries, kTileQueries),
+                key_blocks = ceil_div(p.keys, kTileKeys);
+  const int64_t problems = p.examples * p.key_heads;
+  const int64_t hands = std::max<int64_t>(
+      1, std::min({ceil_div(kWantedItems, problems), blocks, key_blocks / kLeastKeyBlocks}));
+  for (int64_t round = 0; round < hands; ++round) {
+    share(call.team, 3 * p.work(), problems * hands, [&](int64_t item) {
+      // Threads that took neighbouring heads at once would share cache lines.
+      const int64_t example = take_digit(item, p.examples);
+      const int64_t first_head = take_digit(item, p.key_heads) * p.group(), hand = item;
+      for (int64_t index = hand; round == 0 && index < key_blocks; index += hands) {
+        clear_keys(p, call, example, first_head, nth_block(index, kTileKeys, p.keys));
+      }
+      for (int64_t head = first_head; head < first_head + p.group(); ++head) {
+        for (int64_t index = hand; index < blocks; index += hands) {
+          const QueryBlock block(p, example, head, index);
+          backward_block(block, call, (hand + round) % hands, hands, round > 0);
+        }
+      }
+    });
+  }
+}
+
+// -> dbias. Threads share out only the axes that the bias has.
+FLUXLET_KERNEL(attention_grad_bias) {
+  const Problem p(call);
+  const Broadcast<float>& bias = p.bias;
+  const int64_t last = bias.offset(p.examples - 1, p.heads - 1, p.queries - 1, p.keys - 1);
+  std::fill_n(call.output(0), last + 1, 0.f);
+  if (bias.key_step == 0) return;  // A softmax ignores what is added to all its scores.
+  const auto axis = [](int64_t size, int64_t step) { return Pieces(size, step ? size : 1); };
+  const Pieces examples = axis(p.examples, bias.example_step),
+               heads = axis(p.heads, bias.head_step);
+  const Pieces blocks = axis(ceil_div(p.queries, kTileQueries), bias.query_step);
+  share(call.team, p.work(), examples.count() * heads.count() * blocks.count(), [&](int64_t item) {
+    const Range some_blocks = blocks[take_digit(item, blocks.count())];
+    const Range some_heads = heads[take_digit(item, heads.count())];
+    for (auto [example, end] = examples[item]; example < end; ++example) {
+      for (int64_t head = some_heads.begin; head < some_heads.end; ++head) {
+        for (int64_t index = some_blocks.begin; index < some_blocks.end; ++index) {
+          add_bias_gradient(QueryBlock(p, example, head, index), call);
+        }
+      }
+    }
+  });
+}
+
+}  // namespace fluxlet::attention

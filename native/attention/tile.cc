@@ -1,0 +1,144 @@
+#include "attention/tile.h"
+
+#include <algorithm>
+
+#include "simd/math.h"
+
+namespace fluxlet::attention {
+namespace {
+
+enum class Visible { kNone, kSome, kAll };
+
+Visible visibility(const QueryBlock& block, Range keys) {
+  const Broadcast<uint8_t>& mask = block.p.mask;
+  if (!mask.data) return Visible::kAll;
+  const int64_t rows = mask.query_step ? block.queries.size() : 1;
+  const int64_t columns = mask.key_step ? keys.size() : 1;
+  const uint8_t* first =
+      mask.data + mask.offset(block.example, block.head, block.queries.begin, keys.begin);
+  uint8_t any = 0, all = 1;
+  for (int64_t i = 0; i < rows; ++i) {
+    const uint8_t* row = first + i * mask.query_step;
+    for (int64_t j = 0; j < columns; ++j) any |= row[j], all &= row[j];
+  }
+  return all ? Visible::kAll : any ? Visible::kSome : Visible::kNone;
+}
+
+// `_hashes` in ops/native/attention.py is the same function.
+FLUXLET_INLINE BitVec hash(BitVec seeds, uint32_t key) {
+  BitVec bits = seeds + key * 0x9e3779b9u;
+  bits = (bits ^ bits >> 16) * 0x85ebca6bu;
+  bits = (bits ^ bits >> 13) * 0xc2b2ae35u;
+  return bits ^ bits >> 16;
+}
+
+}  // namespace
+
+QueryBlock::QueryBlock(const Problem& problem, int64_t example, int64_t head, int64_t block)
+    : p(problem),
+      example(example),
+      head(head),
+      queries(nth_block(block, kTileQueries, p.queries)),
+      width(round_up(queries.size(), kLanes)),
+      scaled_q_(p.size * width) {
+  float* q = scaled_q_;
+  pack_transposed(p.q + first_row() * p.size, p.heads * p.size, p.size, queries.size(), q, width);
+  for (int64_t j = 0; j < p.size * width; j += kLanes) store(q + j, load(q + j) * p.scale);
+}
+
+bool QueryBlock::score(Range keys, float* tile) const {
+  const Visible visible = visibility(*this, keys);
+  if (visible == Visible::kNone) return false;
+  project(p.k, p.size, keys, scaled_q_, tile);
+  if (p.bias.data) merge(p.bias, keys, tile, [](Vec score, Vec bias) { return score + bias; });
+  if (visible == Visible::kSome) {
+    merge(p.mask, keys, tile,
+          [](Vec score, Vec on) { return on == 0 ? splat(-kInfinity) : score; });
+  }
+  if (keys.end > p.horizon(queries.begin)) hide_future(keys, tile);
+  return true;
+}
+
+template <class T, class Merge>
+void QueryBlock::merge(const Broadcast<T>& array, Range keys, float* tile, Merge merge) const {
+  const T* first = array.data + array.offset(example, head, queries.begin, keys.begin);
+  const int64_t count = keys.size();
+  if (array.query_step == 0) {
+    for (int64_t s = 0; s < count; ++s, tile += width) {
+      const Vec value = splat(first[s * array.key_step]);
+      for (int64_t j = 0; j < width; j += kLanes) store(tile + j, merge(load(tile + j), value));
+    }
+    return;
+  }
+  Scratch<> by_query(kTileSize), by_key(kTileSize);
+  for (int64_t i = 0; i < queries.size(); ++i) {
+    const T* row = first + i * array.query_step;
+    float* copy = by_query + i * kTileKeys;
+    array.key_step ? std::copy_n(row, count, copy) : std::fill_n(copy, count, *row);
+  }
+  pack_transposed(by_query, kTileKeys, count, queries.size(), by_key, width);
+  for (int64_t j = 0; j < count * width; j += kLanes) {
+    store(tile + j, merge(load(tile + j), load(by_key + j)));
+  }
+}
+
+void QueryBlock::hide_future(Range keys, float* tile) const {
+  for (int64_t key = keys.begin; key < keys.end; ++key, tile += width) {
+    const int64_t blind = key + p.queries - p.keys - queries.begin;
+    for (int64_t j = 0; j < blind; j += kLanes) {
+      store(tile + j, lane_numbers() < int32_t(blind - j) ? splat(-kInfinity) : load(tile + j));
+    }
+  }
+}
+
+void QueryBlock::drop(Range keys, float* tile) const {
+  BitVec seeds[kTileQueries / kLanes] = {};
+  std::memcpy(seeds, p.seeds + first_statistic(), queries.size() * sizeof(uint32_t));
+  const Vec kept = splat(p.keep_factor);
+  const uint32_t drop_below = p.drop_below;
+  for (int64_t key = keys.begin; key < keys.end; ++key, tile += width) {
+    for (int64_t j = 0; j < width; j += kLanes) {
+      store(tile + j, hash(seeds[j / kLanes], key) < drop_below ? Vec{} : load(tile + j) * kept);
+    }
+  }
+}
+
+void QueryBlock::project(const float* rows, int64_t size, Range keys, const float* transposed,
+                         float* tile) const {
+  const float* first = rows + p.key_row(example, head, keys.begin) * size;
+  multiply(Product<Stride>{keys.size(),
+                           size,
+                           width,
+                           first,
+                           {p.key_heads * size},
+                           {1},
+                           transposed,
+                           width,
+                           tile,
+                           {width}});
+}
+
+void QueryBlock::gather(const float* rows, int64_t size, Range keys, const float* tile,
+                        float* transposed) const {
+  const float* first = rows + p.key_row(example, head, keys.begin) * size;
+  const Stride step = {p.key_heads * size};
+  multiply(Product<Stride>{
+      size, keys.size(), width, first, {1}, step, tile, width, transposed, {width}, true});
+}
+
+void QueryBlock::write(const float* transposed, int64_t size, const float* factors, float* to,
+                       bool accumulate) const {
+  const int64_t padded = round_up(size, kLanes);
+  Scratch<> rows(queries.size() * padded);
+  pack_transposed(transposed, width, queries.size(), size, rows, padded);
+  for (int64_t i = 0; i < queries.size(); ++i) {
+    float* row = to + (first_row() + i * p.heads) * size;
+    const float factor = factors ? factors[i] : p.scale;
+    for_each_vector(size, [&](int64_t j, int64_t lanes) FLUXLET_INLINE_LAMBDA {
+      const Vec value = load(rows + i * padded + j) * factor;
+      store(row + j, accumulate ? value + load(row + j, lanes) : value, lanes);
+    });
+  }
+}
+
+}  // namespace fluxlet::attention

@@ -1,0 +1,143 @@
+// The general product. A thread takes one block of c, and copies the panels that it needs into its
+// own cache as it goes, so threads share nothing and never wait for each other.
+#include "dense/matmul.h"
+#include "gemm/product.h"
+#include "parallel/scratch.h"
+#include "parallel/share.h"
+#include "simd/math.h"
+
+namespace fluxlet {
+namespace {
+
+// The blocks of a and c and a panel of b stay in the L2 cache together.
+constexpr int64_t kBlockRows = 288, kBlockDepth = 256, kBlockColumns = 512;
+// A transposed a is copied in strips of this many rows: whole tiles, and whole vectors.
+constexpr int64_t kStripRows = 48;
+// A small c with a long sum, such as a narrow layer's weight gradient, is shared out by depth.
+constexpr int64_t kPartDepth = 512, kMostParts = 32, kMostPartialSums = 1 << 18;
+
+int64_t depth_parts(const Matmul& m) {
+  if (!m.a_transposed) return 1;
+  return std::min({m.depth / kPartDepth, kMostParts, kMostPartialSums / (m.rows * m.columns)});
+}
+
+struct Blocks {
+  Pieces rows, columns, parts;
+  int64_t count() const { return rows.count() * columns.count() * parts.count(); }
+};
+
+Blocks choose_blocks(const Matmul& m, int64_t threads) {
+  const int64_t unit = m.a_transposed ? kLanes : 6;
+  Blocks blocks = {Pieces::of_size(m.rows, kBlockRows, unit),
+                   Pieces::of_size(m.columns, kBlockColumns, kPanel),
+                   Pieces(m.depth, depth_parts(m))};
+  // Several blocks for each thread even out a late start. A cut across the rows repeats the copy
+  // of b, and one across the columns the copy of a, if there is one.
+  while (threads > 1 && blocks.count() < 4 * threads) {
+    const int64_t height = blocks.rows.largest(), width = blocks.columns.largest();
+    const bool enough = blocks.count() % threads == 0;
+    const int64_t least = enough ? 192 : 24;
+    if (width > kPanel && (!m.a_transposed || width >= std::max(height, least))) {
+      blocks.columns = Pieces(m.columns, 2 * blocks.columns.count(), kPanel);
+    } else if (height >= least) {
+      blocks.rows = Pieces(m.rows, 2 * blocks.rows.count(), unit);
+    } else {
+      break;
+    }
+  }
+  return blocks;
+}
+
+void pack_strips(const Matmul& m, Range rows, Range depth, float* strips) {
+  for (int64_t i = 0; i < rows.size(); i += kStripRows) {
+    pack(m.a + depth.begin * m.rows + rows.begin + i, m.rows, depth.size(),
+         std::min(kStripRows, rows.size() - i), strips + i * depth.size(), kStripRows);
+  }
+}
+
+void pack_panel(const Matmul& m, Range depth, Range columns, float* panel, int64_t step) {
+  if (m.b_transposed) {
+    const float* from = m.b + columns.begin * m.depth + depth.begin;
+    pack_transposed(from, m.depth, depth.size(), columns.size(), panel, step);
+  } else {
+    const float* from = m.b + depth.begin * m.columns + columns.begin;
+    pack(from, m.columns, depth.size(), columns.size(), panel, step);
+  }
+}
+
+// `p` comes with everything but a and the rows.
+void multiply_panel(const Matmul& m, Product<Stride> p, Range rows, Range depth, float* strips) {
+  if (!m.a_transposed) {
+    p.rows = rows.size(), p.a = m.a + rows.begin * m.depth + depth.begin;
+    p.a_rows = {m.depth}, p.a_depth = {1};
+    return multiply(p);
+  }
+  p.a_rows = {1}, p.a_depth = {kStripRows};
+  for (int64_t i = 0; i < rows.size(); i += kStripRows, p.c += kStripRows * m.columns) {
+    p.rows = std::min(kStripRows, rows.size() - i), p.a = strips + i * depth.size();
+    multiply(p);
+  }
+}
+
+void sum_panel_rows(const Product<Stride>& p, float* sums) {
+  for_each_vector(p.columns, [&](int64_t j, int64_t lanes) {
+    Vec sum = {};
+    for (int64_t k = 0; k < p.depth; ++k) sum += load(p.b + k * p.b_step + j);
+    store(sums + j, p.accumulate ? sum + load(sums + j, lanes) : sum, lanes);
+  });
+}
+
+void multiply_block(const Matmul& m, Range rows, Range columns, Range part) {
+  const Pieces depths = Pieces::of_size(part.size(), kBlockDepth, kLanes);
+  Scratch<> panel(depths.largest() * kPanel);
+  Scratch<> strips(m.a_transposed ? depths.largest() * round_up(rows.size(), kStripRows) : 0);
+  for (int64_t d = 0; d < depths.count(); ++d) {
+    const Range depth = {part.begin + depths[d].begin, part.begin + depths[d].end};
+    if (m.a_transposed) pack_strips(m, rows, depth, strips);
+    for (int64_t j = columns.begin; j < columns.end; j += kPanel) {
+      Product<Stride> p = {};
+      p.depth = depth.size(), p.columns = std::min(kPanel, columns.end - j);
+      p.b = panel, p.b_step = round_up(p.columns, kLanes);
+      p.c = m.c + rows.begin * m.columns + j, p.c_rows = {m.columns};
+      p.accumulate = d > 0;
+      if (depth.end == part.end) {
+        p.epilogue = Epilogue{m.bias, m.activation == Activation::kRelu}.from_column(j);
+      }
+      pack_panel(m, depth, {j, j + p.columns}, panel, p.b_step);
+      multiply_panel(m, p, rows, depth, strips);
+      if (m.b_sums && rows.begin == 0) sum_panel_rows(p, m.b_sums + j);
+    }
+  }
+  if (m.activation <= Activation::kRelu) return;
+  for (int64_t i = rows.begin; i < rows.end; ++i) {
+    activate(m, i * m.columns + columns.begin, columns.size());
+  }
+}
+
+}  // namespace
+
+void multiply_in_blocks(Team& team, const Matmul& m) {
+  const int64_t work = m.rows * m.depth * round_up(m.columns, kLanes) / kLanes;
+  const Blocks blocks = choose_blocks(m, threads_for(team, work));
+  // Each part of the depth but the first leaves its c, and then its sums of b, in `partial`.
+  const int64_t others = blocks.parts.count() - 1, size = m.rows * m.columns;
+  Scratch<> partial(others * (size + m.columns));
+  float* partial_b_sums = partial + others * size;
+  share(team, work, blocks.count(), [&](int64_t item) {
+    const Range columns = blocks.columns[take_digit(item, blocks.columns.count())];
+    const Range rows = blocks.rows[take_digit(item, blocks.rows.count())];
+    Matmul part = m;
+    if (item > 0) part.c = partial + (item - 1) * size;
+    if (item > 0 && m.b_sums) part.b_sums = partial_b_sums + (item - 1) * m.columns;
+    multiply_block(part, rows, columns, blocks.parts[item]);
+  });
+  if (others == 0) return;
+  const Pieces pieces = Pieces::of_size(size, 4096, kLanes);
+  team.for_each(pieces.count(), [&](int64_t item) {
+    const Range piece = pieces[item];
+    add_rows(partial + piece.begin, others, size, piece.size(), m.c + piece.begin);
+  });
+  if (m.b_sums) add_rows(partial_b_sums, others, m.columns, m.columns, m.b_sums);
+}
+
+}  // namespace fluxlet

@@ -1,0 +1,39 @@
+// Whole matrix products, on all threads.
+#pragma once
+
+#include <cstdint>
+
+#include "parallel/team.h"
+
+namespace fluxlet {
+
+// In the order of FUSED_ACTIVATIONS in ops/native/dense.py.
+enum class Activation { kIdentity, kRelu, kGeluErf, kGeluTanh, kSwish };
+
+// c = activation(a b + bias), with a of rows x depth and b of depth x columns. An operand that is
+// `transposed` is stored with its axes exchanged; at most one is.
+struct Matmul {
+  int64_t rows, depth, columns;
+  const float* a;
+  bool a_transposed;
+  const float* b;
+  bool b_transposed;
+  float* c;
+  const float* bias = nullptr;
+  Activation activation = Activation::kIdentity;
+  float* slopes = nullptr;  // If given, gets the derivative of a smooth activation, shaped like c.
+  float* b_sums = nullptr;  // If given, gets the sum of b's rows. Only with `a_transposed`.
+};
+
+// Beyond this many rows, copying b into panels pays for itself.
+constexpr int64_t kFewRows = 8;
+
+void multiply_in_blocks(Team& team, const Matmul& m);
+
+// For an `a` that is not transposed and has few rows: reads b once, in the order it is stored.
+void multiply_streaming(Team& team, const Matmul& m);
+
+// Applies m.activation in place to `count` numbers of c, from `offset` on.
+void activate(const Matmul& m, int64_t offset, int64_t count);
+
+}  // namespace fluxlet

@@ -1,0 +1,127 @@
+// The gradient of a gated recurrent layer's terms and first state. Those of its weights are single
+// products over all steps, and are left to the dense kernels.
+//
+// lengths?, gates, memos, trail, its start, hidden weight, dy?, d last h?, d last c?
+//   -> dterms, dh, and an LSTM's dc or a GRU's gradient of the hidden state's terms.
+// The trail is what a step remembers of the one before: an LSTM's c or a GRU's h. dterms may take
+// the gates' place.
+#include <algorithm>
+
+#include "gemm/product.h"
+#include "parallel/scratch.h"
+#include "recurrent/cells.h"
+#include "recurrent/schedule.h"
+
+namespace fluxlet::recurrent {
+namespace {
+
+template <class Cell>
+class Backward {
+ public:
+  explicit Backward(const Call& call)
+      : call_(call),
+        n_(call),
+        depth_(kGates * n_.units),
+        panels_(ceil_div(n_.units, kPanel)),
+        weight_(panels_ * depth_ * kPanel),
+        dterms_(call.output(0)),
+        dh_(call.output(1)),
+        dc_(Cell::kHasCell ? call.output(2) : nullptr),
+        dhidden_(Cell::kHasCell ? dterms_ : call.output(2)) {}
+
+  void run() {
+    start(call_.input(7), dh_);
+    if (dc_) start(call_.input(8), dc_);
+    share(call_.team, depth_ * n_.units / 2, panels_, [&](int64_t panel) {
+      const Range units = units_of(panel);
+      pack_transposed(call_.input(5) + units.begin * depth_, depth_, depth_, units.size(),
+                      weight_ + panel * depth_ * kPanel, kPanel);
+    });
+    // The last turn, at step -1, carries the gradient into the first state.
+    run_turns(
+        call_.team, n_, kGates, n_.steps + 1, panels_,
+        [&](int64_t turn, Range examples, int64_t i) { step(n_.steps - 1 - turn, examples, i); });
+  }
+
+ private:
+  static constexpr int64_t kGates = Cell::kGates;
+
+  void start(const float* given, float* d) const {
+    const int64_t size = n_.examples * n_.units;
+    given ? std::copy_n(given, size, d) : std::fill_n(d, size, 0.f);
+  }
+
+  Range units_of(int64_t panel) const {
+    return {panel * kPanel, std::min(n_.units, (panel + 1) * kPanel)};
+  }
+
+  void step(int64_t t, Range examples, int64_t panel) const {
+    const Range units = units_of(panel);
+    if (t >= 0) prefetch(t, examples, units);
+    if (t + 1 < n_.steps && n_.any_live(examples, t + 1)) {
+      const float* later = dhidden_ + (examples.begin * n_.steps + t + 1) * depth_;
+      float* dh = dh_ + examples.begin * n_.units + units.begin;
+      multiply(Product<Stride>{examples.size(),
+                               depth_,
+                               units.size(),
+                               later,
+                               {n_.steps * depth_},
+                               {1},
+                               weight_ + panel * depth_ * kPanel,
+                               kPanel,
+                               dh,
+                               {n_.units},
+                               true});
+    }
+    for (int64_t example = examples.begin; t >= 0 && example < examples.end; ++example) {
+      for (int64_t unit = units.begin; unit < units.end; unit += kLanes) update(t, example, unit);
+    }
+  }
+
+  // The examples' rows lie far apart, and arrive while the product runs.
+  void prefetch(int64_t t, Range examples, Range units) const {
+    for (int64_t example = examples.begin; example < examples.end; ++example) {
+      const int64_t row = (example * n_.steps + t) * n_.units;
+      for (int64_t unit = units.begin; unit < units.end; unit += 16) {
+        for (int64_t g = 0; g < kGates; ++g) {
+          __builtin_prefetch(call_.input(1) + row * kGates + g * n_.units + unit, 0, 2);
+        }
+        if (t > 0) __builtin_prefetch(call_.input(3) + row - n_.units + unit, 0, 2);
+        if (call_.input(6)) __builtin_prefetch(call_.input(6) + row + unit, 0, 2);
+      }
+    }
+  }
+
+  FLUXLET_INLINE void update(int64_t t, int64_t example, int64_t unit) const {
+    const int64_t units = n_.units, lanes = units - unit, row = (example * n_.steps + t) * units;
+    const int64_t at = example * units + unit, first_gate = row * kGates + unit;
+    Vec gates[kGates] = {}, dhidden[kGates] = {};
+    if (n_.live(example, t)) {
+      for (int g = 0; g < kGates; ++g)
+        gates[g] = load(call_.input(1) + first_gate + g * units, lanes);
+      State d = {load(dh_ + at, lanes), Cell::kHasCell ? load(dc_ + at, lanes) : Vec{}};
+      if (call_.input(6)) d.h += load(call_.input(6) + row + unit, lanes);
+      const float* old = t == 0 ? call_.input(4) + at : call_.input(3) + row - units + unit;
+      Cell::backward(gates, dhidden, load(call_.input(2) + row + unit, lanes), load(old, lanes), d);
+      store(dh_ + at, d.h, lanes);
+      if (Cell::kHasCell) store(dc_ + at, d.c, lanes);
+    }
+    for (int g = 0; g < kGates; ++g) {
+      store(dterms_ + first_gate + g * units, gates[g], lanes);
+      if (!Cell::kHasCell) store(dhidden_ + first_gate + g * units, dhidden[g], lanes);
+    }
+  }
+
+  const Call& call_;
+  const Sizes n_;
+  const int64_t depth_, panels_;
+  const Scratch<> weight_;  // Transposed.
+  float *dterms_, *dh_, *dc_, *dhidden_;
+};
+
+}  // namespace
+
+FLUXLET_KERNEL(lstm_grad) { Backward<Lstm>(call).run(); }
+FLUXLET_KERNEL(gru_grad) { Backward<Gru>(call).run(); }
+
+}  // namespace fluxlet::recurrent

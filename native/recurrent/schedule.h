@@ -1,0 +1,68 @@
+// How the steps of a recurrent layer are shared among threads.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "kernel.h"
+#include "parallel/range.h"
+#include "parallel/share.h"
+#include "simd/vec.h"
+
+namespace fluxlet::recurrent {
+
+// Sequences are (examples, steps, ...). ints: examples, steps, units. Input 0: lengths? (int32).
+struct Sizes {
+  int64_t examples, steps, units;
+  const int32_t* lengths;
+
+  explicit Sizes(const Call& call)
+      : examples(call.ints[0]),
+        steps(call.ints[1]),
+        units(call.ints[2]),
+        lengths(call.input<int32_t>(0)) {}
+
+  bool live(int64_t example, int64_t step) const { return !lengths || step < lengths[example]; }
+  bool any_live(Range some, int64_t step) const {
+    for (int64_t example = some.begin; example < some.end; ++example) {
+      if (live(example, step)) return true;
+    }
+    return false;
+  }
+};
+
+// A step's sums for this many examples stay in the L1 cache.
+constexpr int64_t kBlockExamples = 48;
+
+// Calls step(turn, examples, panel) for each panel of the hidden weight and block of examples, turn
+// after turn. Threads take examples through all turns and never meet, unless that would have each
+// stream a weight larger than its cache for few examples: then they take panels, and meet each
+// turn.
+template <class Step>
+void run_turns(Team& team, const Sizes& n, int64_t gates, int64_t turns, int64_t panels,
+               const Step& step) {
+  constexpr int64_t kCachedWeight = 1 << 17, kManyExamples = 24, kWorthMeeting = 8'000;
+  const int64_t weight = gates * n.units * n.units;
+  const int64_t turn_work = n.examples * (weight + 100 * n.units) / kLanes;
+  const int64_t threads = threads_for(team, turns * turn_work);
+  const int64_t least_examples = weight > kCachedWeight ? kManyExamples : 4;
+  const int64_t least_blocks = ceil_div(n.examples, kBlockExamples);
+  if (n.examples >= least_examples * threads || turn_work < kWorthMeeting || threads == 1) {
+    const Pieces blocks(n.examples, round_up(least_blocks, threads));
+    return share(team, turns * turn_work, blocks.count(), [&](int64_t block) {
+      for (int64_t turn = 0; turn < turns; ++turn) {
+        for (int64_t panel = 0; panel < panels; ++panel) step(turn, blocks[block], panel);
+      }
+    });
+  }
+  const Pieces runs(panels, threads);
+  const Pieces blocks(n.examples, std::max(least_blocks, threads / runs.count()));
+  for (int64_t turn = 0; turn < turns; ++turn) {
+    team.for_each(runs.count() * blocks.count(), [&](int64_t item) {
+      const Range run = runs[take_digit(item, runs.count())];
+      for (int64_t panel = run.begin; panel < run.end; ++panel) step(turn, blocks[item], panel);
+    });
+  }
+}
+
+}  // namespace fluxlet::recurrent

@@ -1,0 +1,75 @@
+#include <cmath>
+
+#include "tests/harness.h"
+
+namespace fluxlet::testing {
+namespace {
+
+double activated(int64_t activation, double x) {
+  const double values[] = {
+      x, std::max(x, 0.0), x * std::erfc(-x / std::sqrt(2)) / 2,
+      x * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) / 2,
+      x / (1 + std::exp(-x))};
+  return values[activation];
+}
+
+void check_forward(int64_t rows, int64_t in, int64_t out, bool transposed, int64_t activation) {
+  Floats x = normal(rows * in);
+  for (float& number : x) number *= 2 / std::sqrt(in);
+  const Floats w = normal(in * out), b = normal(out);
+  const bool biased = between(0, 1), smooth = activation > 1;
+  Doubles y, slopes;
+  for (int64_t i = 0; i < rows; ++i) {
+    for (int64_t j = 0; j < out; ++j) {
+      double sum = biased ? b[j] : 0;
+      for (int64_t k = 0; k < in; ++k)
+        sum += x[i * in + k] * w[transposed ? j * in + k : k * out + j];
+      y.push_back(activated(activation, sum));
+      if (smooth) slopes.push_back((activated(activation, sum + 1e-6) - y.back()) / 1e-6);
+    }
+  }
+  const auto results =
+      run("dense", {x.data(), w.data(), biased ? b.data() : nullptr},
+          {rows * out, smooth * rows * out}, {rows, in, out, transposed, activation, smooth});
+  expect_close(results[0], y, "y");
+  expect_close(results[1], slopes, "slopes");
+}
+
+void check_weight_gradient(int64_t rows, int64_t in, int64_t out) {
+  const Floats x = normal(rows * in), dy = normal(rows * out);
+  Doubles dw(in * out), db(out);
+  for (int64_t i = 0; i < rows; ++i) {
+    for (int64_t j = 0; j < out; ++j) {
+      db[j] += dy[i * out + j];
+      for (int64_t k = 0; k < in; ++k) dw[k * out + j] += x[i * in + k] * dy[i * out + j];
+    }
+  }
+  const auto results =
+      run("dense_grad_weight", {x.data(), dy.data()}, {in * out, out}, {rows, in, out});
+  expect_close(results[0], dw, "dw");
+  expect_close(results[1], db, "db");
+}
+
+FLUXLET_TEST(dense_on_small_random_shapes) {
+  for (int trial = 0; trial < 60; ++trial) {
+    const int64_t rows = between(1, 20), in = between(1, 40), out = between(3, 70);
+    check_forward(rows, in, out, trial % 2, trial % 5);
+    check_weight_gradient(rows, in, out);
+  }
+}
+
+FLUXLET_TEST(dense_in_several_blocks) {
+  for (const bool transposed : {false, true}) {
+    check_forward(610, 21, 70, transposed, 1);
+    check_forward(13, 530, 131, transposed, 3);
+    check_forward(10, 9, 1100, transposed, 2);
+    check_forward(1, 301, 709, transposed, 4);
+    check_forward(8, 250, 600, transposed, 1);
+  }
+  check_weight_gradient(1600, 19, 33);
+  check_weight_gradient(300, 310, 10);
+  check_weight_gradient(7, 100, 1100);
+}
+
+}  // namespace
+}  // namespace fluxlet::testing
