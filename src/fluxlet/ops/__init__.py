@@ -29,16 +29,34 @@ from fluxlet.ops.activations import (
     trelu,
 )
 from fluxlet.ops.attention import attention
+from fluxlet.ops.batch_norm import batch_norm
+from fluxlet.ops.convolution import (
+    conv,
+    conv_bias_act,
+    conv_grad_bias,
+    conv_grad_data,
+    conv_grad_filter,
+    conv_transpose,
+)
 from fluxlet.ops.dropout import dropout
 from fluxlet.ops.group_norm import group_norm
 from fluxlet.ops.indexing import one_hot
 from fluxlet.ops.layer_norm import layer_norm, rms_norm
+from fluxlet.ops.pooling import max_pool, max_pool_grad, mean_pool, mean_pool_grad
+from fluxlet.ops.resampling import pad, pixel_shuffle, upsample
 from fluxlet.ops.softmax import log_softmax, log_softmax_grad, softmax, softmax_grad
 
 __all__ = [
     "attention",
+    "batch_norm",
     "celu",
     "clipped_relu",
+    "conv",
+    "conv_bias_act",
+    "conv_grad_bias",
+    "conv_grad_data",
+    "conv_grad_filter",
+    "conv_transpose",
     "dropout",
     "elu",
     "gelu",
@@ -55,8 +73,14 @@ __all__ = [
     "log_sigmoid",
     "log_softmax",
     "log_softmax_grad",
+    "max_pool",
+    "max_pool_grad",
+    "mean_pool",
+    "mean_pool_grad",
     "mish",
     "one_hot",
+    "pad",
+    "pixel_shuffle",
     "relu",
     "relu6",
     "rms_norm",
@@ -72,4 +96,5 @@ __all__ = [
     "tanh",
     "tanhshrink",
     "trelu",
+    "upsample",
 ]

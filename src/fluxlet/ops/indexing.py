@@ -31,6 +31,13 @@ def checked_lengths(lengths: Any, batch: int, longest: int, name: str = "lengths
     return lengths
 
 
+def without_padding(x: jax.Array, lengths: jax.Array | None) -> jax.Array:
+    """`(N, T, features)` with zeros past each length, where a NaN would reach the gradients."""
+    if lengths is None:
+        return x
+    return jnp.where(jnp.arange(x.shape[1])[None, :, None] < lengths[:, None, None], x, 0)
+
+
 def take_rows(table: jax.Array, indices: jax.Array) -> jax.Array:
     """`table[indices]`, with NaN for an index out of range, a negative one included."""
     return table.at[indices].get(mode="fill", fill_value=np.nan, wrap_negative_indices=False)

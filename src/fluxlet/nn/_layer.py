@@ -1,0 +1,140 @@
+"""What the layers share: how they print, wait for a size, and make their weights."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fluxlet.core import Module, Param, as_array, call_text, next_key
+from fluxlet.nn.init import zeros
+from fluxlet.ops.activations import Activation
+
+Initialiser = Callable[..., Any]
+# An initialiser, an array or a Param.
+Init = Any
+Parts = list[tuple[str | None, Any]]
+
+
+class Layer(Module):
+    """Prints as the call that built it, from the attributes named like its arguments."""
+
+    def _settings(self) -> dict[str, Any]:
+        arguments = inspect.signature(type(self)).parameters
+        return {name: vars(self)[name] for name in arguments if name in vars(self)}
+
+    def _describe(self) -> str:
+        settings, leading = self._settings(), []
+        for name, argument in inspect.signature(type(self)).parameters.items():
+            if settings.get(name) is None or argument.kind is not argument.POSITIONAL_OR_KEYWORD:
+                break
+            if leading and settings[name] is argument.default:
+                break
+            leading.append(settings.pop(name))
+        return call_text(self, *leading, **settings)
+
+
+class Sized(Layer):
+    """A layer whose input size may be `...`. `_build` makes its weights once the size is known."""
+
+    _build: Callable[..., None]
+
+    def _build_or_wait(self, *sizes: Any, **options: Any) -> None:
+        if ... in sizes:
+            self._waiting = sizes, options
+            self._defer_sizing()
+        else:
+            self._build(*sizes, **options)
+
+    def _size_from(self, x: Any, *others: Any, **_: Any) -> None:
+        self._build_for(x)
+
+    def _build_for(self, *inputs: Any) -> None:
+        sizes, options = self._waiting
+        if any(np.ndim(x) == 0 for x in inputs):
+            raise ValueError("Expected an input with features on its last axis; got a scalar.")
+        pairs = zip(sizes, inputs, strict=True)
+        self._build(*(np.shape(x)[-1] if size is ... else size for size, x in pairs), **options)
+        del self._waiting
+
+    def _settings(self) -> dict[str, Any]:
+        waiting = self._waiting[1] if self._unsized else {}
+        settings = super()._settings() | {
+            name: value for name, value in waiting.items() if not name.endswith("init")
+        }
+        if "bias" in settings:
+            settings["bias"] = is_wanted(settings["bias"])
+        return settings
+
+
+class Weighted(Sized):
+    """A layer with a `weight` and perhaps a `bias`, which computes in the weight's type."""
+
+    weight: Any
+    bias: Any
+
+    def _create(
+        self, init: Init, shape: tuple[int, ...], bias: Any, bias_shape: tuple[int, ...]
+    ) -> None:
+        self.weight = parameter(self, "init", init, shape)
+        self.bias = None
+        if is_wanted(bias):
+            start = zeros if isinstance(bias, bool | np.bool_) else bias
+            self.bias = parameter(self, "bias", start, bias_shape, self.weight.dtype)
+
+    def _input(self, x: Any) -> jax.Array:
+        return in_type_of(self.weight, x)
+
+
+def is_wanted(bias: Any) -> bool:
+    return bool(bias) if isinstance(bias, bool | np.bool_) else bias is not None
+
+
+def in_type_of(weight: Any, x: Any) -> jax.Array:
+    """`x` in the type of `weight`, unless that would drop an imaginary part."""
+    if isinstance(x, tuple) and x and all(hasattr(part, "shape") for part in x):
+        raise TypeError(f"Expected an array; got a tuple of {len(x)}. Pick one of them.")
+    if jnp.issubdtype(getattr(x, "dtype", float), jnp.complexfloating):
+        return as_array(x, jnp.promote_types(x.dtype, weight.dtype))
+    return as_array(x, weight.dtype)
+
+
+def parameter(
+    layer: Module, name: str, init: Init, shape: tuple[int, ...], dtype: Any = jnp.float32
+) -> Param:
+    """`init` itself if it is a Param; otherwise a new one, from an initialiser or an array.
+
+    An initialiser's result and an array of integers get the type `dtype`.
+    """
+    expected = f"{type(layer).__name__} expects {name}"
+    if isinstance(init, Param):
+        made = init
+    elif callable(init):
+        drawn = as_array(init(next_key(), shape) if _takes_key(init) else init(shape))
+        made = Param(drawn if jnp.iscomplexobj(drawn) else as_array(drawn, dtype))
+    elif isinstance(init, str) or np.ndim(init) == 0:
+        raise TypeError(f"{expected} to be an initialiser, an array or a Param; got {init!r}.")
+    else:
+        given = as_array(init)
+        made = Param(given if jnp.issubdtype(given.dtype, jnp.inexact) else given.astype(dtype))
+    if made.shape != shape:
+        repair = " Transpose it." if made.shape[::-1] == shape else ""
+        raise ValueError(f"{expected} of shape {shape}; got {made.shape}.{repair}")
+    return made
+
+
+def _takes_key(init: Initialiser) -> bool:
+    """Whether `init` is called as JAX's initialisers are: `init(key, shape)`."""
+    try:
+        return next(iter(inspect.signature(init).parameters), None) in ("key", "rng")
+    except ValueError:
+        return False
+
+
+def activated(y: jax.Array, bias: Any, activation: Activation | None) -> jax.Array:
+    """`activation(y + bias)`, where either may be None."""
+    if bias is not None:
+        y += jax.lax.broadcast_to_rank(as_array(bias, y.dtype), y.ndim)
+    return y if activation is None else activation(y)

@@ -1,0 +1,79 @@
+"""The keys and values that attention has already computed."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fluxlet.core import Buffer, Module, assign
+
+
+class KVCache(Module):
+    """What one attention layer has seen so far, so that generation feeds it only new tokens.
+
+    `KVCache()` starts empty and grows as needed, which only an uncompiled call can do. Under
+    `fl.jit`, use `attention.new_cache(batch, capacity)`: its shape is fixed, so no token compiles
+    anything new. Tokens past its capacity then give NaN, and never overwrite earlier ones unseen.
+
+    Attributes:
+        keys: A Buffer of shape `(N, capacity, key_heads, d)`.
+        values: Likewise.
+        length: A Buffer that counts the tokens held, and so is the next token's position.
+
+    Examples:
+        >>> attention, cache = nn.MultiHeadAttention(8, 2), nn.KVCache()
+        >>> prompt = attention(np.ones((1, 5, 8)), causal=True, cache=cache)
+        >>> attention(np.ones((1, 1, 8)), causal=True, cache=cache).shape, int(cache.length.value)
+        ((1, 1, 8), 6)
+    """
+
+    def __init__(self, shape: tuple[int, ...] = (0, 0, 0, 0), dtype: Any = jnp.float32) -> None:
+        if not isinstance(shape, tuple) or len(shape) != 4:
+            raise TypeError(
+                f"KVCache expects a shape (N, capacity, key_heads, d); got {shape!r}. "
+                "attention.new_cache(batch, capacity) fills in the rest."
+            )
+        self.keys, self.values = Buffer(jnp.zeros(shape, dtype)), Buffer(jnp.zeros(shape, dtype))
+        self.length = Buffer(np.int32(0))
+
+    def reset(self) -> None:
+        """Forgets every token, and keeps the capacity."""
+        for buffer in (self.keys, self.values, self.length):
+            buffer.set_value(jnp.zeros(buffer.shape, buffer.dtype))
+
+    def _extended(self, keys: jax.Array, values: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Both stores with `(N, T, key_heads, d)` after the tokens held. It changes nothing."""
+        return self._after(self.keys.value, keys), self._after(self.values.value, values)
+
+    def _keep(self, keys: jax.Array, values: jax.Array, length: jax.Array) -> None:
+        assign({self.keys: keys, self.values: values, self.length: length})
+
+    def _after(self, store: jax.Array, new: jax.Array) -> jax.Array:
+        start = self.length.value
+        if not isinstance(new, jax.core.Tracer) and not isinstance(start, jax.core.Tracer):
+            store = _with_room(store, int(start), new)
+        _check_fits(store, new)
+        # A write past the end is moved back over earlier tokens: NaN makes that show.
+        new = jnp.where(start + new.shape[1] > store.shape[1], jnp.nan, new)
+        return jax.lax.dynamic_update_slice_in_dim(store.astype(new.dtype), new, start, 1)
+
+
+def _with_room(store: jax.Array, length: int, new: jax.Array) -> jax.Array:
+    capacity, needed = store.shape[1], length + new.shape[1]
+    if needed <= capacity:
+        return store
+    # A power of two, so that few shapes are ever compiled.
+    grown = 1 << (needed - 1).bit_length()
+    if capacity == 0:
+        return jnp.zeros((new.shape[0], grown, *new.shape[2:]), new.dtype)
+    return jnp.pad(store, ((0, 0), (0, grown - capacity), (0, 0), (0, 0)))
+
+
+def _check_fits(store: jax.Array, new: jax.Array) -> None:
+    batch, capacity, *head = store.shape
+    if (batch, *head) != (new.shape[0], *new.shape[2:]) or new.shape[1] > capacity:
+        raise ValueError(
+            f"A cache of shape {store.shape} cannot hold keys of shape {new.shape}, both "
+            "(N, tokens, key_heads, d). Make one with attention.new_cache(batch, capacity)."
+        )

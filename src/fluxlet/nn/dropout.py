@@ -1,0 +1,51 @@
+"""Layers that drop entries at random while training, and do nothing otherwise."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from fluxlet.core import RandomStream
+from fluxlet.nn._layer import Layer
+from fluxlet.ops.activations import SELU_SATURATION
+from fluxlet.ops.dropout import checked_probability, dropout, keep_mask
+from fluxlet.ops.floating import as_float, widened
+
+
+class Dropout(Layer):
+    """Zeroes each entry with probability `p` and divides the rest by `1 - p`.
+
+    The mask is constant along `shared_axes`: `(1, 2)` drops whole channels of images.
+
+    >>> nn.Dropout(1.0)(np.ones(2)).tolist(), fl.trainmode(nn.Dropout(1.0))(np.ones(2)).tolist()
+    ([1.0, 1.0], [0.0, 0.0])
+    """
+
+    def __init__(self, p: float = 0.5, *, shared_axes: int | Sequence[int] = ()) -> None:
+        self.p, self.shared_axes = checked_probability(p), shared_axes
+        self.random = RandomStream()
+
+    def __call__(self, x: Any) -> jax.Array:
+        key = self.random.next_key() if self.training else None
+        return dropout(x, self.p, training=self.training, shared_axes=self.shared_axes, key=key)
+
+
+class AlphaDropout(Layer):
+    """Dropout for SELU networks, which keeps a mean of 0 and a variance of 1.
+
+    A dropped entry takes SELU's lowest value, and the whole is then scaled and shifted.
+    """
+
+    def __init__(self, p: float = 0.5) -> None:
+        self.p = checked_probability(p)
+        self.random = RandomStream()
+
+    def __call__(self, x: Any) -> jax.Array:
+        x, p = as_float(x), checked_probability(self.p)
+        if not self.training:
+            return x
+        wide = widened(x)
+        keep = keep_mask(self.random.next_key(), x.shape, p).astype(wide.dtype)
+        variance = (1 - p) * (1 + p * SELU_SATURATION**2)
+        centred = wide * keep + SELU_SATURATION * (1 - keep - p)
+        return (centred * (variance + (p == 1)) ** -0.5).astype(x.dtype)

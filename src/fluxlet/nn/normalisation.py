@@ -1,0 +1,261 @@
+"""Layers that standardise their input, then scale it by `weight` and shift it by `bias`."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fluxlet.core import Buffer, as_array, uses_batch_statistics
+from fluxlet.nn._arguments import (
+    as_shape,
+    check_last_axes,
+    checked_activation,
+    checked_features,
+    checked_size,
+    spatial_input,
+)
+from fluxlet.nn._layer import Init, Weighted, activated, in_type_of
+from fluxlet.nn.init import ones, zeros
+from fluxlet.ops.activations import Activation
+from fluxlet.ops.batch_norm import batch_norm
+from fluxlet.ops.floating import as_float, widened
+from fluxlet.ops.group_norm import group_norm
+from fluxlet.ops.layer_norm import layer_norm, rms_norm
+
+
+class _Normalisation(Weighted):
+    def _configure(self, activation: Any, affine: bool, eps: float) -> None:
+        if not eps >= 0:
+            raise ValueError(f"{type(self).__name__} expects an eps of 0 or more; got {eps}.")
+        self.activation, self.affine, self.eps = checked_activation(self, activation), affine, eps
+
+    def _create_affine(self, shape: tuple[int, ...], init: Init, bias: Any) -> None:
+        if self.affine:
+            self._create(init, shape, bias, shape)
+        else:
+            self.weight = self.bias = None
+
+    def _input(self, x: Any) -> jax.Array:
+        return as_float(x) if self.weight is None else in_type_of(self.weight, x)
+
+    def _settings(self) -> dict[str, Any]:
+        return {name: v for name, v in super()._settings().items() if self.affine or name != "bias"}
+
+
+class _Tracking(_Normalisation):
+    """Normalises each channel, and may keep running statistics for use outside training."""
+
+    mean: Any
+    var: Any
+
+    def _track(self, track_stats: bool, momentum: float) -> None:
+        if momentum is None or not 0 <= momentum <= 1:
+            raise ValueError(f"{type(self).__name__} expects a momentum in [0, 1]; got {momentum}.")
+        self.track_stats, self.momentum = track_stats, momentum
+
+    def _build(self, channels: int, init: Init, bias: Any) -> None:
+        self.channels = channels
+        self._create_affine((channels,), init, bias)
+        self.mean = Buffer(zeros(channels), full_precision=True) if self.track_stats else None
+        self.var = Buffer(ones(channels), full_precision=True) if self.track_stats else None
+
+    def _is_tracked(self) -> bool:
+        return self.track_stats and self.mean is not None
+
+    def _by_running_statistics(self, x: jax.Array) -> jax.Array:
+        running = {"mean": self.mean, "var": self.var}
+        return batch_norm(
+            x, self.weight, self.bias, **running, eps=self.eps, activation=self.activation
+        )
+
+    def _update(self, mean: jax.Array, biased_var: jax.Array, count: int) -> None:
+        for buffer, new in ((self.mean, mean), (self.var, biased_var * count / (count - 1))):
+            new = jax.lax.stop_gradient(new).astype(buffer.dtype)
+            buffer.set_value((1 - self.momentum) * buffer.value + self.momentum * new)
+
+
+class BatchNorm(_Tracking):
+    """Standardises each channel of `(N, *spatial, C)` or `(N, C)` over the batch and space.
+
+    In training it uses the batch's statistics, and moves the Buffers `mean` and `var` a share
+    `momentum` of the way to them (to the unbiased variance). In testing, or when frozen, it uses
+    those Buffers. Without `track_stats` it always uses the batch's.
+
+    >>> norm = fl.trainmode(nn.BatchNorm(1, eps=0))
+    >>> norm(np.array([[4.0], [6.0]])).tolist(), norm.mean.value.tolist()
+    ([[-1.0], [1.0]], [0.5])
+    """
+
+    def __init__(
+        self,
+        channels: Any,
+        activation: Activation | None = None,
+        *,
+        affine: bool = True,
+        track_stats: bool = True,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+        bias: Any = True,
+        init: Init = ones,
+    ) -> None:
+        self.channels = checked_size(self, "channels", channels, inferable=True)
+        self._configure(activation, affine, eps)
+        self._track(track_stats, momentum)
+        self._build_or_wait(self.channels, init=init, bias=bias)
+
+    def __call__(self, x: Any) -> jax.Array:
+        x = _batch(self._input(x), self.channels)
+        if self._is_tracked() and not uses_batch_statistics(self):
+            return self._by_running_statistics(x)
+        count = math.prod(x.shape[:-1])
+        if count == 1:
+            raise ValueError(
+                f"Expected more than one value for each channel; got an input of shape {x.shape}. "
+                "Drop a last batch of one with DataLoader(partial=False), or use GroupNorm."
+            )
+        y, mean, var = batch_norm(
+            x, self.weight, self.bias, eps=self.eps, activation=self.activation, return_stats=True
+        )
+        if self._is_tracked() and count != 0:
+            self._update(mean, var, count)
+        return y
+
+
+class InstanceNorm(_Tracking):
+    """Standardises each channel of each example of `(N, *spatial, C)` over space.
+
+    The options are `BatchNorm`'s, but by default it has no weights and no running statistics.
+    """
+
+    def __init__(
+        self,
+        channels: Any,
+        activation: Activation | None = None,
+        *,
+        affine: bool = False,
+        track_stats: bool = False,
+        momentum: float = 0.1,
+        eps: float = 1e-5,
+        bias: Any = True,
+        init: Init = ones,
+    ) -> None:
+        self.channels = checked_size(self, "channels", channels, inferable=True)
+        self._configure(activation, affine, eps)
+        self._track(track_stats, momentum)
+        self._build_or_wait(self.channels, init=init, bias=bias)
+
+    def __call__(self, x: Any) -> jax.Array:
+        x = spatial_input(self._input(x), channels=self.channels)
+        if self._is_tracked() and not uses_batch_statistics(self):
+            return self._by_running_statistics(x)
+        count, space = math.prod(x.shape[1:-1]), tuple(range(1, x.ndim - 1))
+        if count == 1:
+            raise ValueError(f"Expected more than one pixel; got an input of shape {x.shape}.")
+        if self._is_tracked() and x.size != 0:
+            self._update(widened(x).mean(space).mean(0), widened(x).var(space).mean(0), count)
+        y = group_norm(x, self.channels, self.weight, self.bias, eps=self.eps)
+        return activated(y, None, self.activation)
+
+
+class GroupNorm(_Normalisation):
+    """Standardises each example of `(N, *spatial, C)` over space and each group of channels.
+
+    >>> nn.GroupNorm(2, 6)(np.ones((4, 5, 5, 6))).shape
+    (4, 5, 5, 6)
+    """
+
+    def __init__(
+        self,
+        groups: int,
+        channels: Any,
+        activation: Activation | None = None,
+        *,
+        affine: bool = True,
+        eps: float = 1e-5,
+        bias: Any = True,
+        init: Init = ones,
+    ) -> None:
+        self.groups = checked_size(self, "groups, which comes before channels,", groups)
+        self.channels = checked_size(self, "channels", channels, inferable=True)
+        self._configure(activation, affine, eps)
+        self._build_or_wait(self.channels, init=init, bias=bias)
+
+    def _build(self, channels: int, init: Init, bias: Any) -> None:
+        if channels % self.groups:
+            raise ValueError(
+                "GroupNorm(groups, channels) expects channels that are a multiple of the groups; "
+                f"got {self.groups} groups and {channels} channels."
+            )
+        self.channels = channels
+        self._create_affine((channels,), init, bias)
+
+    def __call__(self, x: Any) -> jax.Array:
+        x = _batch(self._input(x), self.channels)
+        y = group_norm(x, self.groups, self.weight, self.bias, eps=self.eps)
+        return activated(y, None, self.activation)
+
+
+class _PerVector(_Normalisation):
+    def _build(self, size: Any, init: Init, bias: Any) -> None:
+        self.size = size
+        self._create_affine(as_shape(size), init, bias)
+
+    def _normalised(self, op: Any, x: Any, *weights: Any) -> jax.Array:
+        x, shape = self._input(x), as_shape(self.size)
+        check_last_axes(x, shape)
+        vectors = x.reshape(*x.shape[: -len(shape)], math.prod(shape))
+        flat = (None if w is None else jnp.ravel(as_array(w)) for w in weights)
+        return activated(op(vectors, *flat, eps=self.eps).reshape(x.shape), None, self.activation)
+
+
+class LayerNorm(_PerVector):
+    """Standardises over the last axis or, if `size` is a shape, over the last few.
+
+    >>> nn.LayerNorm(2, eps=0)(np.array([[1000.0, 1002.0]])).tolist()
+    [[-1.0, 1.0]]
+    """
+
+    def __init__(
+        self,
+        size: Any | Sequence[int],
+        activation: Activation | None = None,
+        *,
+        affine: bool = True,
+        eps: float = 1e-5,
+        bias: Any = True,
+        init: Init = ones,
+    ) -> None:
+        self.size = checked_features(self, size)
+        self._configure(activation, affine, eps)
+        self._build_or_wait(self.size, init=init, bias=bias)
+
+    def __call__(self, x: Any) -> jax.Array:
+        return self._normalised(layer_norm, x, self.weight, self.bias)
+
+
+class RMSNorm(_PerVector):
+    """`x / sqrt(mean(x**2) + eps) * weight`, over the axes that a `LayerNorm` would take."""
+
+    def __init__(
+        self,
+        size: Any | Sequence[int],
+        *,
+        affine: bool = True,
+        eps: float = 1e-6,
+        init: Init = ones,
+    ) -> None:
+        self.size = checked_features(self, size)
+        self._configure(None, affine, eps)
+        self._build_or_wait(self.size, init=init, bias=False)
+
+    def __call__(self, x: Any) -> jax.Array:
+        return self._normalised(rms_norm, x, self.weight)
+
+
+def _batch(x: jax.Array, channels: int) -> jax.Array:
+    if x.ndim < 2:
+        raise ValueError(f"Expected a batch, of shape (N, ..., {channels}); got {x.shape}.")
+    check_last_axes(x, (channels,), "N, ...")
+    return x

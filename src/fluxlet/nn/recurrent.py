@@ -1,0 +1,191 @@
+"""Recurrent layers over `(N, T, features)`, and their single steps.
+
+The gates are PyTorch's, in its order. `weight` is `(in_features, gates * hidden)` and
+`hidden_weight` is `(hidden, gates * hidden)`.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fluxlet.core import as_array
+from fluxlet.nn._arguments import check_last_axes, checked_callable, checked_size
+from fluxlet.nn._layer import Init, Weighted, parameter
+from fluxlet.nn.init import glorot_uniform, zeros
+from fluxlet.ops.activations import Activation, tanh
+from fluxlet.ops.dense import dense
+from fluxlet.ops.indexing import checked_lengths, without_padding
+from fluxlet.ops.recurrent import gru, lstm
+
+
+class _Recurrence(Weighted):
+    """The weights and the loop, which a layer and its cell have in common."""
+
+    _GATES = 1
+
+    def __init__(
+        self,
+        in_features: Any,
+        hidden: int,
+        *,
+        bias: Any = True,
+        init: Init = glorot_uniform,
+        hidden_init: Init = glorot_uniform,
+    ) -> None:
+        self.in_features = checked_size(self, "in_features", in_features, inferable=True)
+        self.hidden = checked_size(self, "hidden", hidden)
+        self._build_or_wait(self.in_features, init=init, hidden_init=hidden_init, bias=bias)
+
+    def _build(self, in_features: int, init: Init, hidden_init: Init, bias: Any) -> None:
+        self.in_features, width = in_features, self._GATES * self.hidden
+        self._create(init, (in_features, width), bias, (width,))
+        self.hidden_weight = parameter(self, "hidden_init", hidden_init, (self.hidden, width))
+
+    def _run(self, x: jax.Array, state: Any, lengths: jax.Array | None) -> tuple[jax.Array, Any]:
+        """Every step's output, and the last state."""
+        raise NotImplementedError
+
+    def _checked_input(self, x: Any, *leading: str) -> jax.Array:
+        x, axes = self._input(x), ", ".join(leading)
+        if x.ndim != len(leading) + 1:
+            raise ValueError(
+                f"Expected an input of shape ({axes}, {self.weight.shape[0]}); got {x.shape}. "
+                "A layer takes whole sequences, and a cell one step of each."
+            )
+        check_last_axes(x, self.weight.shape[:1], axes)
+        return x
+
+    def _initial(self, state: Any, x: jax.Array) -> jax.Array:
+        shape = (x.shape[0], self.hidden)
+        if state is None:
+            return jnp.zeros(shape, x.dtype)
+        state = as_array(state, x.dtype)
+        if state.shape not in (shape, shape[1:]):
+            raise ValueError(
+                f"Expected a state of shape {shape} or {shape[1:]}; got {state.shape}."
+            )
+        return jnp.broadcast_to(state, shape)
+
+
+class _Elman(_Recurrence):
+    def __init__(
+        self,
+        in_features: Any,
+        hidden: int,
+        activation: Activation = tanh,
+        *,
+        bias: Any = True,
+        init: Init = glorot_uniform,
+        hidden_init: Init = glorot_uniform,
+    ) -> None:
+        self.activation = checked_callable(self, "activation", activation)
+        super().__init__(in_features, hidden, bias=bias, init=init, hidden_init=hidden_init)
+
+    def _run(self, x: jax.Array, state: Any, lengths: jax.Array | None) -> tuple[jax.Array, Any]:
+        inputs = dense(without_padding(x, lengths), self.weight, self.bias)
+        h, weight = self._initial(state, x), as_array(self.hidden_weight)
+        return _unroll(self.activation, inputs, h, weight, lengths)
+
+
+class _LongShortTerm(_Recurrence):
+    _GATES = 4
+
+    def _run(self, x: jax.Array, state: Any, lengths: jax.Array | None) -> tuple[jax.Array, Any]:
+        if state is not None and not (isinstance(state, tuple | list) and len(state) == 2):
+            raise TypeError(f"Expected the state as a pair (h, c); got a {type(state).__name__}.")
+        h, c = (self._initial(part, x) for part in state or (None, None))
+        return lstm(x, (h, c), self.weight, self.hidden_weight, self.bias, lengths)
+
+
+class _Gated(_Recurrence):
+    _GATES = 3
+
+    def _build(self, in_features: int, init: Init, hidden_init: Init, bias: Any) -> None:
+        super()._build(in_features, init, hidden_init, bias)
+        width = (self._GATES * self.hidden,)
+        self.hidden_bias = None if self.bias is None else parameter(self, "bias", zeros, width)
+
+    def _run(self, x: jax.Array, state: Any, lengths: jax.Array | None) -> tuple[jax.Array, Any]:
+        weights = self.weight, self.hidden_weight, self.bias, self.hidden_bias
+        return gru(x, self._initial(state, x), *weights, lengths)
+
+
+class _OverSequence(_Recurrence):
+    def __call__(
+        self, x: Any, state: Any = None, *, lengths: Any = None, return_state: bool = False
+    ) -> Any:
+        """Every step's output, `(N, T, hidden)`; with `return_state`, also the last state.
+
+        A state is `(N, hidden)`, or `(hidden,)` for all examples, and starts at 0. Past its entry
+        in `lengths`, `(N,)`, an example's outputs are 0 and its state is held.
+        """
+        x = self._checked_input(x, "N", "T")
+        if lengths is not None:
+            lengths = checked_lengths(lengths, *x.shape[:2])
+        outputs, state = self._run(x, state, lengths)
+        if isinstance(lengths, jax.core.Tracer):
+            # What raises outside compilation must not pass unseen inside it.
+            fit = jnp.where((lengths >= 0) & (lengths <= x.shape[1]), 1, jnp.nan).astype(x.dtype)
+            outputs *= fit[:, None, None]
+            state = jax.tree.map(lambda part: part * fit[:, None], state)
+        return (outputs, state) if return_state else outputs
+
+
+class _OneStep(_Recurrence):
+    def __call__(self, x: Any, state: Any = None) -> Any:
+        """The state after one step on `x`, `(N, in_features)`."""
+        return self._run(self._checked_input(x, "N")[:, None], state, None)[1]
+
+
+class RNN(_OverSequence, _Elman):
+    """Elman's network: `h = activation(x @ weight + h @ hidden_weight + bias)`."""
+
+
+class LSTM(_OverSequence, _LongShortTerm):
+    """Long short-term memory. Its state is `(h, c)`, and its gates input, forget, cell, output.
+
+    >>> outputs, (h, c) = nn.LSTM(3, 8)(np.ones((2, 5, 3)), lengths=[5, 2], return_state=True)
+    >>> outputs.shape, h.shape
+    ((2, 5, 8), (2, 8))
+    """
+
+
+class GRU(_OverSequence, _Gated):
+    """Gated recurrent unit, with the gates reset, update, new.
+
+    The reset gate scales `h @ hidden_weight + hidden_bias`, as in PyTorch and cuDNN.
+    """
+
+
+class RNNCell(_OneStep, _Elman):
+    """One step of an `RNN`: `cell(x, h)` gives the next `h`."""
+
+
+class LSTMCell(_OneStep, _LongShortTerm):
+    """One step of an `LSTM`: `cell(x, (h, c))` gives the next `(h, c)`."""
+
+
+class GRUCell(_OneStep, _Gated):
+    """One step of a `GRU`: `cell(x, h)` gives the next `h`."""
+
+
+@partial(jax.jit, static_argnums=0)
+def _unroll(
+    activation: Activation,
+    inputs: jax.Array,
+    h: jax.Array,
+    weight: jax.Array,
+    lengths: jax.Array | None,
+) -> tuple[jax.Array, jax.Array]:
+    def advance(h: jax.Array, now: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        time, x = now
+        new = activation(x + dense(h, weight))
+        if lengths is None:
+            return new, new
+        live = (time < lengths)[:, None]
+        return jnp.where(live, new, h), jnp.where(live, new, 0)
+
+    h, outputs = jax.lax.scan(advance, h, (jnp.arange(inputs.shape[1]), inputs.swapaxes(0, 1)))
+    return outputs.swapaxes(0, 1), h

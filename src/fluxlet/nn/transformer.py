@@ -1,0 +1,105 @@
+"""The Transformer block."""
+
+from typing import Any
+
+import jax
+
+from fluxlet.nn._arguments import check_last_axes, checked_activation, checked_size
+from fluxlet.nn._layer import Initialiser, Sized, in_type_of
+from fluxlet.nn.attention import MultiHeadAttention
+from fluxlet.nn.cache import KVCache
+from fluxlet.nn.init import glorot_uniform
+from fluxlet.nn.linear import Dense
+from fluxlet.nn.normalisation import LayerNorm
+from fluxlet.nn.positions import RotaryPositions
+from fluxlet.ops.activations import Activation, gelu
+from fluxlet.ops.dropout import checked_probability, dropout
+
+
+class TransformerBlock(Sized):
+    """Self-attention, then a two-layer network, each with a `LayerNorm` and a skip connection.
+
+    Args:
+        size: The features of the input and the result, or `...` for `fl.autosize`.
+        heads: The number of attention heads.
+        hidden: The width of the network; by default `4 * size`.
+        activation: The network's activation.
+        causal: Hides later tokens, unless a call says otherwise.
+        norm_first: Normalises each branch's input, as GPT-2 does; otherwise each sum, as BERT does.
+        dropout: Applies to the attention weights, the hidden layer and each branch's result.
+        bias: Whether the projections and the norms have biases.
+        eps: The norms'.
+        key_heads: As in `MultiHeadAttention`.
+        rotary: As in `MultiHeadAttention`.
+        init: The projections' initialiser.
+
+    Examples:
+        >>> nn.TransformerBlock(16, 4, causal=True)(np.ones((2, 5, 16))).shape
+        (2, 5, 16)
+    """
+
+    def __init__(
+        self,
+        size: Any,
+        heads: int,
+        hidden: int | None = None,
+        activation: Activation = gelu,
+        *,
+        causal: bool = False,
+        norm_first: bool = True,
+        dropout: float = 0,
+        bias: bool = True,
+        eps: float = 1e-5,
+        key_heads: int | None = None,
+        rotary: bool | RotaryPositions = False,
+        init: Initialiser = glorot_uniform,
+    ) -> None:
+        self.size = checked_size(self, "size", size, inferable=True)
+        self.hidden = None if hidden is None else checked_size(self, "hidden", hidden)
+        self.causal, self.norm_first = causal, norm_first
+        self.dropout = checked_probability(dropout, "dropout")
+        self.attention = MultiHeadAttention(
+            size, heads, bias=bias, dropout=dropout, key_heads=key_heads, rotary=rotary, init=init
+        )
+        activation = checked_activation(self, activation)
+        self._build_or_wait(self.size, activation=activation, bias=bias, eps=eps, init=init)
+
+    def _build(self, size: int, activation: Activation, bias: bool, eps: float, init: Any) -> None:
+        self.size, hidden = size, self.hidden or 4 * size
+        self.linear1 = Dense(size, hidden, activation, bias=bias, init=init)
+        self.linear2 = Dense(hidden, size, bias=bias, init=init)
+        self.norm1 = LayerNorm(size, bias=bias, eps=eps)
+        self.norm2 = LayerNorm(size, bias=bias, eps=eps)
+
+    def _settings(self) -> dict[str, Any]:
+        shared = ("heads", "bias", "key_heads", "rotary")
+        settings = super()._settings() | {name: getattr(self.attention, name) for name in shared}
+        if not self._unsized:
+            settings |= {"activation": self.linear1.activation, "eps": self.norm1.eps}
+        return settings
+
+    def new_cache(self, batch: int, capacity: int) -> KVCache:
+        """An empty `KVCache` for this block, with room for `capacity` tokens of each example."""
+        return self.attention.new_cache(batch, capacity)
+
+    def __call__(
+        self, x: Any, *, mask: Any = None, causal: bool | None = None, cache: KVCache | None = None
+    ) -> jax.Array:
+        """`(N, T, size)` to the same shape. The options are `MultiHeadAttention`'s."""
+        x = in_type_of(self.linear2.weight, x)
+        check_last_axes(x, (self.size,), "N, T")
+        causal = self.causal if causal is None else causal
+
+        def attend(x: jax.Array) -> jax.Array:
+            return self._dropped(self.attention(x, mask=mask, causal=causal, cache=cache))
+
+        def transform(x: jax.Array) -> jax.Array:
+            return self._dropped(self.linear2(self._dropped(self.linear1(x))))
+
+        for norm, branch in ((self.norm1, attend), (self.norm2, transform)):
+            x = x + branch(norm(x)) if self.norm_first else norm(x + branch(x))
+        return x
+
+    def _dropped(self, x: jax.Array) -> jax.Array:
+        with self.attention._own_randomness():
+            return dropout(x, self.dropout, training=self.training)

@@ -1,0 +1,60 @@
+"""A weight split into its direction and its length."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fluxlet.core import Module, Param, as_array
+from fluxlet.nn._layer import Parts
+from fluxlet.ops.floating import widened
+
+
+class WeightNorm(Module):
+    """Calls `layer` with the weight `gain * weight / |weight|`, one norm for each output.
+
+    `gain` is a new Param that starts at the norms, so the layer's result is at first unchanged.
+    `name` is the attribute that holds the weight, whose last axis must be the outputs.
+
+    >>> nn.WeightNorm(nn.Dense(2, 1, init=np.array([[3.0], [4.0]]))).gain.value.tolist()
+    [5.0]
+    """
+
+    def __init__(self, layer: Any, name: str = "weight") -> None:
+        self.layer, self.name = layer, name
+        if getattr(layer, "_unsized", False):
+            self._defer_sizing()
+        else:
+            self._measure()
+
+    def _size_from(self, *args: Any, **options: Any) -> None:
+        self.layer._size_from(*args, **options)
+        self.layer._unsized = False
+        self._measure()
+
+    def _measure(self) -> None:
+        weight = getattr(self.layer, self.name, None)
+        if not isinstance(self.layer, Module) or not isinstance(weight, Param):
+            raise TypeError(
+                f"WeightNorm expects a layer with a Param named {self.name!r}; "
+                f"got a {type(self.layer).__name__}."
+            )
+        # On the host, so that building a model compiles nothing.
+        columns = np.asarray(weight.value, np.float64).reshape(-1, weight.shape[-1])
+        if not columns.any(0).all():
+            raise ValueError("WeightNorm needs a direction for each output; one has only zeros.")
+        self.gain = Param(as_array(np.linalg.norm(columns, axis=0), weight.dtype))
+
+    def _parts(self) -> Parts:
+        return [(None, self.layer)] + ([] if self.name == "weight" else [("name", self.name)])
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        weight = as_array(getattr(self.layer, self.name))
+        wide, inputs = widened(weight), tuple(range(weight.ndim - 1))
+        scale = widened(self.gain) * jax.lax.rsqrt(jnp.square(wide).sum(inputs))
+        scaled = (wide * jax.lax.broadcast_to_rank(scale, wide.ndim)).astype(weight.dtype)
+        # A twin, since other threads and other holders of the layer must not see this weight.
+        twin = object.__new__(type(self.layer))
+        vars(twin).update(vars(self.layer) | {self.name: scaled})
+        return twin(*args, **options)
