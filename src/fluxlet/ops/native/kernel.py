@@ -84,7 +84,8 @@ def behave_like_function(primitive: Primitive) -> None:
 
 
 def _result_types(*types: Any, function: _Use) -> Sequence[Any]:
-    shapes = (jax.ShapeDtypeStruct(t.shape, t.dtype, weak_type=t.weak_type) for t in types)
+    # Tracing would narrow a ShapeDtypeStruct's float64 to float32.
+    shapes = (jax.core.ShapedArray(t.shape, t.dtype, weak_type=t.weak_type) for t in types)
     return [jax.core.ShapedArray(r.shape, r.dtype) for r in jax.eval_shape(function, *shapes)]
 
 
