@@ -1,0 +1,19 @@
+"""Batching, splitting and a few real data sets."""
+
+from fluxlet.data.datasets import digits, fashion_mnist, mnist
+from fluxlet.data.idx import read_idx
+from fluxlet.data.loader import DataLoader
+from fluxlet.data.randomness import batch_rng
+from fluxlet.data.views import kfolds, map_obs, split_obs
+
+__all__ = [
+    "DataLoader",
+    "batch_rng",
+    "digits",
+    "fashion_mnist",
+    "kfolds",
+    "map_obs",
+    "mnist",
+    "read_idx",
+    "split_obs",
+]

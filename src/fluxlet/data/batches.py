@@ -1,0 +1,141 @@
+"""Turning observations into a batch, and a batch into something JAX takes unchanged."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Number
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def fields(record: Any) -> dict[Any, Any] | None:
+    """The fields of a tuple, list, mapping or dataclass by key; `None` for anything else."""
+    if isinstance(record, tuple | list):
+        return dict(enumerate(record))
+    if isinstance(record, Mapping):
+        return dict(record)
+    if dataclasses.is_dataclass(record) and not isinstance(record, type):
+        return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+    return None
+
+
+def with_fields(record: Any, values: dict[Any, Any]) -> Any:
+    """A record of the same kind as `record` that holds `values`."""
+    if isinstance(record, Mapping):
+        return values
+    if isinstance(record, tuple) and hasattr(record, "_fields"):
+        return type(record)(*values.values())
+    if isinstance(record, tuple | list):
+        return tuple(values.values()) if isinstance(record, tuple) else list(values.values())
+    # Not through __init__, whose checks were written for one observation.
+    rebuilt = object.__new__(type(record))
+    for name, value in values.items():
+        object.__setattr__(rebuilt, name, value)
+    return rebuilt
+
+
+def map_fields(f: Callable[[Any], Any], record: Any) -> Any:
+    """A record like `record`, with `f` applied to each of its fields."""
+    return with_fields(record, {key: f(value) for key, value in (fields(record) or {}).items()})
+
+
+def is_torch_tensor(value: Any) -> bool:
+    """Whether `value` is a PyTorch tensor, found out without importing PyTorch."""
+    return hasattr(value, "detach") and hasattr(value, "numpy")
+
+
+def from_torch(tensor: Any) -> np.ndarray:
+    """A tensor's numbers, sharing its memory where NumPy can."""
+    tensor = tensor.detach().cpu()
+    if str(tensor.dtype) == "torch.bfloat16":
+        return tensor.float().numpy().astype(jnp.bfloat16)
+    return tensor.numpy()
+
+
+def ready_for_jax(batch: Any) -> Any:
+    """`batch` with tensors as NumPy arrays, and integers narrowed but never wrapped."""
+    if isinstance(batch, np.ndarray):
+        return _in_jax_dtype(batch)
+    if is_torch_tensor(batch):
+        return _in_jax_dtype(from_torch(batch))
+    return batch if fields(batch) is None else map_fields(ready_for_jax, batch)
+
+
+def _in_jax_dtype(array: np.ndarray) -> np.ndarray:
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    if array.dtype.kind not in "iu" or array.dtype.itemsize < 8 or jax.enable_x64.value:
+        return array
+    narrowed = array.astype(np.int32 if array.dtype.kind == "i" else np.uint32)
+    wrapped = narrowed != array
+    if wrapped.any():
+        raise ValueError(
+            f"The {array.dtype} value {array[wrapped][0]} does not fit the {narrowed.dtype} that "
+            "JAX computes in. Renumber the values, convert them to floats, or set JAX_ENABLE_X64=1."
+        )
+    return narrowed
+
+
+def stack_observations(observations: Sequence[Any], where: str = "observation") -> Any:
+    """The default `collate`: numbers and arrays are stacked, and other values listed."""
+    first = observations[0]
+    if _is_array_like(first) or _is_numbers(first):
+        return _stack(observations, where)
+    keys = fields(first)
+    if keys is None:
+        return list(observations)
+    records = [fields(observation) or {} for observation in observations]
+    for record in records:
+        if record.keys() != keys.keys():
+            raise ValueError(
+                f"Cannot batch: one {where} has the fields {list(keys)}, another {list(record)}."
+            )
+    columns = {
+        key: stack_observations([record[key] for record in records], f"{where}[{key!r}]")
+        for key in keys
+    }
+    # A batch is a tuple of fields even when an observation is a list, so that it can be told
+    # from a list of strings.
+    return with_fields(() if isinstance(first, list) else first, columns)
+
+
+def _is_array_like(value: Any) -> bool:
+    has_array = hasattr(value, "__array__") or hasattr(value, "__array_interface__")
+    return has_array and not isinstance(value, str | bytes)
+
+
+def _is_numbers(value: Any) -> bool:
+    """A number, or a list of them nested evenly; `[image, label]` is a record instead."""
+    if not isinstance(value, list):
+        return isinstance(value, Number | np.bool_)
+    if all(isinstance(item, Number | np.bool_) for item in value):
+        return True
+    return all(isinstance(item, list) for item in value) and _is_numbers(value[0])
+
+
+def _stack(values: Sequence[Any], where: str) -> np.ndarray:
+    arrays = [
+        from_torch(value) if is_torch_tensor(value) else np.asarray(value) for value in values
+    ]
+    shapes = sorted({array.shape for array in arrays})
+    if len(shapes) > 1:
+        raise ValueError(
+            f"Cannot batch: one {where} has shape {shapes[0]}, another {shapes[-1]}. "
+            "Give DataLoader a `collate` function that pads them to one shape."
+        )
+    # NumPy would quietly turn every number into text or an object to match one that is.
+    odd = [value for value, a in zip(values, arrays, strict=True) if a.dtype.kind in "OSU"]
+    if odd and not all(a.dtype.kind in "SU" for a in arrays):
+        raise ValueError(
+            f"Cannot batch: an {where} is {odd[0]!r}, which no numeric dtype holds. "
+            "Convert it, or give DataLoader a `collate` function."
+        )
+    # And it would round uint64 beside signed integers to floats.
+    stacked = np.stack([_in_jax_dtype(a) if a.dtype == np.uint64 else a for a in arrays])
+    if _is_array_like(values[0]):
+        return stacked
+    # Python floats have no width of their own, so they take the default one.
+    only_floats = stacked.dtype == np.float64 and not jax.enable_x64.value
+    return stacked.astype(np.float32) if only_floats else stacked

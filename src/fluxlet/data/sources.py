@@ -1,0 +1,164 @@
+"""One way to count and read observations, whatever holds them."""
+
+import mmap
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fluxlet.data.batches import (
+    fields,
+    from_torch,
+    is_torch_tensor,
+    stack_observations,
+    with_fields,
+)
+
+
+class Source(ABC):
+    """Observations that can be read in any order, singly or a batch at a time."""
+
+    bytes_in_memory: int | None = None
+    """The size of one observation if reading it is only a copy from memory."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def observations(self, indices: np.ndarray) -> list[Any]:
+        """The observations at `indices`, each by itself."""
+
+    def batch(self, indices: np.ndarray) -> Any:
+        """The observations at `indices`, stacked in arrays that share no memory with the data."""
+        return stack_observations(self.observations(indices))
+
+    def __getitem__(self, index: int | slice) -> Any:
+        positions = range(len(self))
+        if isinstance(index, slice):
+            return Subset(self, np.asarray(positions[index], np.intp))
+        if not -len(self) <= operator.index(index) < len(self):
+            raise IndexError(f"There is no observation {index} among {len(self)}.")
+        return self.observations(np.array([positions[index]]))[0]
+
+
+class Rows(Source):
+    """The rows of a NumPy or JAX array."""
+
+    def __init__(self, array: np.ndarray | jax.Array) -> None:
+        self.array = array
+        if not _is_memory_mapped(array):
+            self.bytes_in_memory = array.nbytes // max(len(array), 1)
+
+    def __len__(self) -> int:
+        return len(self.array)
+
+    def observations(self, indices: np.ndarray) -> list[Any]:
+        return list(self.batch(indices))
+
+    def batch(self, indices: np.ndarray) -> Any:
+        if isinstance(self.array, jax.Array):
+            return jnp.take(self.array, indices, axis=0)
+        # Not np.take, which first copies the whole of an array that is not contiguous.
+        return np.asarray(self.array)[indices]
+
+
+class Items(Source):
+    """Anything with `__len__` and `__getitem__`."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def observations(self, indices: np.ndarray) -> list[Any]:
+        # PyTorch's hook for reading many at once, which Hugging Face data sets implement.
+        if read_many := getattr(type(self.dataset), "__getitems__", None):
+            return list(read_many(self.dataset, indices.tolist()))
+        return [self.dataset[index] for index in indices.tolist()]
+
+
+class Columns(Source):
+    """A tuple or dict of equally long sources."""
+
+    def __init__(self, record: Any, where: str) -> None:
+        self.record = record
+        self.columns = {
+            key: as_source(column, f"{where}[{key!r}]")
+            for key, column in (fields(record) or {}).items()
+        }
+        lengths = {key: len(column) for key, column in self.columns.items()}
+        if len(set(lengths.values())) > 1:
+            listed = ", ".join(f"{where}[{key!r}] has {n}" for key, n in lengths.items())
+            raise ValueError(
+                f"Every part of the data needs the same length, but {listed}. "
+                "Observations go along the first axis."
+            )
+        self.length = max(lengths.values(), default=0)
+        sizes = [column.bytes_in_memory for column in self.columns.values()]
+        if None not in sizes:
+            self.bytes_in_memory = sum(filter(None, sizes))
+
+    def __len__(self) -> int:
+        return self.length
+
+    def observations(self, indices: np.ndarray) -> list[Any]:
+        rows = zip(*(column.observations(indices) for column in self.columns.values()), strict=True)
+        return [with_fields(self.record, dict(zip(self.columns, row, strict=True))) for row in rows]
+
+    def batch(self, indices: np.ndarray) -> Any:
+        batches = {key: column.batch(indices) for key, column in self.columns.items()}
+        return with_fields(self.record, batches)
+
+
+class Subset(Source):
+    """Some observations of another source, read only when they are asked for."""
+
+    def __init__(self, source: Source, indices: np.ndarray) -> None:
+        self.source, self.indices = source, indices
+        self.bytes_in_memory = source.bytes_in_memory
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def observations(self, indices: np.ndarray) -> list[Any]:
+        return self.source.observations(self.indices[indices])
+
+    def batch(self, indices: np.ndarray) -> Any:
+        return self.source.batch(self.indices[indices])
+
+
+def as_source(data: Any, where: str = "data") -> Source:
+    """The source that reads `data`; `where` names it in errors."""
+    if isinstance(data, Source):
+        return data
+    if isinstance(data, tuple | Mapping):
+        return Columns(data, where)
+    if is_torch_tensor(data):
+        data = from_torch(data)
+    elif hasattr(data, "to_numpy"):  # Indexing a data frame picks columns, or rows by label.
+        data = data.to_numpy()
+    if isinstance(data, np.ndarray | jax.Array):
+        if data.ndim == 0:
+            raise ValueError(f"{where} is a scalar, but needs a first axis of observations.")
+        return Items(data) if data.dtype == object else Rows(data)
+    if isinstance(data, str | bytes) or not all(hasattr(data, name) for name in _SEQUENCE):
+        raise TypeError(
+            f"{where} must be an array, a tuple or dict of arrays, or have __len__ and "
+            f"__getitem__; got {type(data).__name__}. An iterable of ready batches needs no "
+            "DataLoader: give it to Trainer.fit."
+        )
+    return Items(data)
+
+
+_SEQUENCE = ("__len__", "__getitem__")
+
+
+def _is_memory_mapped(array: Any) -> bool:
+    while isinstance(array, np.ndarray | memoryview):
+        array = array.obj if isinstance(array, memoryview) else array.base
+    return isinstance(array, mmap.mmap)
