@@ -10,7 +10,7 @@ namespace fluxlet {
 namespace {
 
 // The blocks of a and c and a panel of b stay in the L2 cache together.
-constexpr int64_t kBlockRows = 288, kBlockDepth = 256, kBlockColumns = 512;
+constexpr int64_t kBlockRows = 240, kBlockDepth = 256, kBlockColumns = 512, kPackedColumns = 128;
 // A transposed a is copied in strips of this many rows: whole tiles, and whole vectors.
 constexpr int64_t kStripRows = 48;
 // A small c with a long sum, such as a narrow layer's weight gradient, is shared out by depth.
@@ -48,21 +48,32 @@ Blocks choose_blocks(const Matmul& m, int64_t threads) {
   return blocks;
 }
 
-void pack_strips(const Matmul& m, Range rows, Range depth, float* strips) {
-  for (int64_t i = 0; i < rows.size(); i += kStripRows) {
-    pack(m.a + depth.begin * m.rows + rows.begin + i, m.rows, depth.size(),
-         std::min(kStripRows, rows.size() - i), strips + i * depth.size(), kStripRows);
+// Copies rows of a matrix into strips of kWidth columns, one after another, padded with zeros. It
+// reads in the order of memory, which is what the hardware prefetches best.
+template <int64_t kWidth>
+void pack_strips(const float* matrix, int64_t step, Range rows, Range columns, float* strips) {
+  constexpr int64_t kRowsAhead = 4;
+  const int64_t width = columns.size(), strip_size = rows.size() * kWidth;
+  for (int64_t k = rows.begin; k < rows.end; ++k, strips += kWidth) {
+    const float* from = matrix + k * step + columns.begin;
+    const float* ahead = matrix + std::min(k + kRowsAhead, rows.end - 1) * step + columns.begin;
+    float* to = strips;
+    int64_t j = 0;
+    for (; j + kWidth <= width; j += kWidth, to += strip_size) {
+      FLUXLET_UNROLL
+      for (int64_t v = 0; v < kWidth; v += kLanes) {
+        if (v % 16 == 0) __builtin_prefetch(ahead + j + v);
+        store(to + v, load(from + j + v));
+      }
+    }
+    for (; j < width; j += kLanes, to += kLanes) store(to, load(from + j, width - j));
   }
 }
 
-void pack_panel(const Matmul& m, Range depth, Range columns, float* panel, int64_t step) {
-  if (m.b_transposed) {
-    const float* from = m.b + columns.begin * m.depth + depth.begin;
-    pack_transposed(from, m.depth, depth.size(), columns.size(), panel, step);
-  } else {
-    const float* from = m.b + depth.begin * m.columns + columns.begin;
-    pack(from, m.columns, depth.size(), columns.size(), panel, step);
-  }
+void pack_panels(const Matmul& m, Range depth, Range columns, float* panels) {
+  if (!m.b_transposed) return pack_strips<kPanel>(m.b, m.columns, depth, columns, panels);
+  const float* from = m.b + columns.begin * m.depth + depth.begin;
+  pack_transposed(from, m.depth, depth.size(), columns.size(), panels, kPanel);
 }
 
 // `p` comes with everything but a and the rows.
@@ -80,30 +91,37 @@ void multiply_panel(const Matmul& m, Product<Stride> p, Range rows, Range depth,
 }
 
 void sum_panel_rows(const Product<Stride>& p, float* sums) {
+  Vec totals[kPanelVectors] = {};
+  for (int64_t k = 0; k < p.depth; ++k) {
+    FLUXLET_UNROLL
+    for (int64_t v = 0; v < kPanelVectors; ++v) {
+      if (v * kLanes < p.columns) totals[v] += load(p.b + k * kPanel + v * kLanes);
+    }
+  }
   for_each_vector(p.columns, [&](int64_t j, int64_t lanes) {
-    Vec sum = {};
-    for (int64_t k = 0; k < p.depth; ++k) sum += load(p.b + k * p.b_step + j);
-    store(sums + j, p.accumulate ? sum + load(sums + j, lanes) : sum, lanes);
+    store(sums + j, totals[j / kLanes] + (p.accumulate ? load(sums + j, lanes) : Vec{}), lanes);
   });
 }
 
 void multiply_block(const Matmul& m, Range rows, Range columns, Range part) {
   const Pieces depths = Pieces::of_size(part.size(), kBlockDepth, kLanes);
-  Scratch<> panel(depths.largest() * kPanel);
+  const int64_t packed = m.b_transposed ? kPanel : kPackedColumns;
+  Scratch<> panels(depths.largest() * packed);
   Scratch<> strips(m.a_transposed ? depths.largest() * round_up(rows.size(), kStripRows) : 0);
   for (int64_t d = 0; d < depths.count(); ++d) {
     const Range depth = {part.begin + depths[d].begin, part.begin + depths[d].end};
-    if (m.a_transposed) pack_strips(m, rows, depth, strips);
+    if (m.a_transposed) pack_strips<kStripRows>(m.a, m.rows, depth, rows, strips);
     for (int64_t j = columns.begin; j < columns.end; j += kPanel) {
+      const int64_t within = (j - columns.begin) % packed;
+      if (within == 0) pack_panels(m, depth, {j, std::min(j + packed, columns.end)}, panels);
       Product<Stride> p = {};
       p.depth = depth.size(), p.columns = std::min(kPanel, columns.end - j);
-      p.b = panel, p.b_step = round_up(p.columns, kLanes);
+      p.b = panels + within * depth.size(), p.b_step = kPanel;
       p.c = m.c + rows.begin * m.columns + j, p.c_rows = {m.columns};
       p.accumulate = d > 0;
       if (depth.end == part.end) {
         p.epilogue = Epilogue{m.bias, m.activation == Activation::kRelu}.from_column(j);
       }
-      pack_panel(m, depth, {j, j + p.columns}, panel, p.b_step);
       multiply_panel(m, p, rows, depth, strips);
       if (m.b_sums && rows.begin == 0) sum_panel_rows(p, m.b_sums + j);
     }

@@ -1,12 +1,12 @@
 """Scaled dot-product attention."""
 
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from fluxlet.core import as_array, next_key
+from fluxlet.ops.native import attention as kernels
 
 
 def attention(
@@ -18,10 +18,12 @@ def attention(
     bias: Any = None,
     causal: bool = False,
     dropout: float = 0.0,
+    key: jax.Array | None = None,
 ) -> jax.Array:
     """`softmax(q kᵀ / sqrt(d) + bias) v` for each head, of shape `(N, T, heads, d_v)`.
 
-    A query that may attend to no key gives zeros, and finite gradients.
+    A query that may attend to no key gives zeros, and finite gradients. On the CPU the scores are
+    never stored, so memory grows only linearly with the length.
 
     Args:
         q: Queries, `(N, T, heads, d)`.
@@ -33,6 +35,7 @@ def attention(
         causal: Hides later keys. The last query is aligned to the last key, so query `t` sees
             the keys up to `t + S - T`.
         dropout: The probability of dropping each attention weight.
+        key: The random key for `dropout`; by default `fl.next_key()`.
 
     Examples:
         >>> q = k = np.zeros((1, 3, 1, 4))
@@ -48,38 +51,10 @@ def attention(
     q, k, v = q.astype(dtype), k.astype(dtype), v.astype(dtype)
     scores_shape = (q.shape[0], q.shape[2], q.shape[1], k.shape[1])
     mask, bias = _checked_mask(mask, scores_shape), _checked_bias(bias, scores_shape)
-    weights = _weights(q, k, mask, bias, causal)
+    seeds = None
     if dropout:
-        kept = jax.random.bernoulli(next_key(), 1 - dropout, scores_shape)
-        weights = jnp.where(kept, weights / (1 - dropout), 0)
-    return _mix(weights, v)
-
-
-def _weights(
-    q: jax.Array, k: jax.Array, mask: jax.Array | None, bias: jax.Array | None, causal: bool
-) -> jax.Array:
-    """The softmax of the scores, `(N, heads, T, S)`, in at least float32."""
-    (n, queries, heads, size), (_, keys, key_heads, _) = q.shape, k.shape
-    wide = jnp.promote_types(q.dtype, jnp.float32)
-    grouped = q.reshape(n, queries, key_heads, heads // key_heads, size)
-    scores = jnp.einsum("ntkgd,nskd->nkgts", grouped, k, preferred_element_type=wide)
-    scores = scores.reshape(n, heads, queries, keys) / math.sqrt(size)
-    if bias is not None:
-        scores += bias.astype(wide)
-    if mask is not None:
-        scores = jnp.where(mask, scores, -jnp.inf)
-    if causal:
-        scores = jnp.where(jnp.tri(queries, keys, keys - queries, dtype=bool), scores, -jnp.inf)
-    peak = jax.lax.stop_gradient(scores).max(-1, keepdims=True, initial=-jnp.inf)
-    hidden = peak == -jnp.inf
-    weights = jnp.exp(scores - jnp.where(hidden, 0, peak))
-    return weights / jnp.where(hidden, 1, weights.sum(-1, keepdims=True))
-
-
-def _mix(weights: jax.Array, v: jax.Array) -> jax.Array:
-    (n, heads, queries, keys), (_, _, key_heads, size) = weights.shape, v.shape
-    grouped = weights.astype(v.dtype).reshape(n, key_heads, heads // key_heads, queries, keys)
-    return jnp.einsum("nkgts,nskd->ntkgd", grouped, v).reshape(n, queries, heads, size)
+        seeds = jax.random.bits(next_key() if key is None else key, scores_shape[:3], jnp.uint32)
+    return kernels.attention(q, k, v, mask, bias, seeds, causal=causal, dropout=float(dropout))[0]
 
 
 def _check_inputs(q: jax.Array, k: jax.Array, v: jax.Array) -> None:

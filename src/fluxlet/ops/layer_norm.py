@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from fluxlet.core import as_array
+from fluxlet.ops.native import layer_norm as kernels
 
 
 def layer_norm(x: Any, weight: Any = None, bias: Any = None, *, eps: float = 1e-5) -> jax.Array:
@@ -33,15 +34,9 @@ def rms_norm(x: Any, weight: Any = None, *, eps: float = 1e-6) -> jax.Array:
 def _normalise(
     x: jax.Array, weight: jax.Array | None, bias: jax.Array | None, *, eps: float, centre: bool
 ) -> jax.Array:
-    y = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-    if centre:
-        y -= y.mean(-1, keepdims=True)
-    y *= jax.lax.rsqrt((y * y).mean(-1, keepdims=True) + eps)
-    if weight is not None:
-        y *= jax.lax.broadcast_to_rank(weight.astype(y.dtype), y.ndim)
-    if bias is not None:
-        y += jax.lax.broadcast_to_rank(bias.astype(y.dtype), y.ndim)
-    return y.astype(x.dtype)
+    if x.ndim == 1 or not isinstance(eps, int | float):
+        return kernels.plain_layer_norm(x, weight, bias, eps=eps, centre=centre)[0]
+    return kernels.layer_norm(x, weight, bias, eps=eps, centre=centre)[0]
 
 
 def _checked_input(op: str, x: Any) -> jax.Array:

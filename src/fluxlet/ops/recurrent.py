@@ -1,4 +1,4 @@
-"""The LSTM over a whole sequence."""
+"""The LSTM and the GRU over whole sequences."""
 
 from typing import Any
 
@@ -7,8 +7,10 @@ import jax.numpy as jnp
 
 from fluxlet.core import as_array
 from fluxlet.ops.dense import dense
-
-State = tuple[jax.Array, jax.Array]
+from fluxlet.ops.floating import as_float
+from fluxlet.ops.indexing import checked_lengths, without_padding
+from fluxlet.ops.native.cells import GRU, LSTM, Cell
+from fluxlet.ops.native.recurrent import recur
 
 
 def lstm(
@@ -18,75 +20,80 @@ def lstm(
     hidden_weight: Any,
     bias: Any,
     lengths: Any = None,
-) -> tuple[jax.Array, State]:
+) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
     """Every step's output, `(N, T, hidden)`, and the last `(h, c)`.
 
     `x` is `(N, T, in)`, and `state` a pair of `(N, hidden)` arrays. The weights are
     `(in, 4 * hidden)` and `(hidden, 4 * hidden)`, their gates in the order input, forget, cell,
     output. Past an example's length its outputs are zero and its state is held.
     """
-    x, input_weight, hidden_weight = as_array(x), as_array(input_weight), as_array(hidden_weight)
-    h, c = (as_array(part) for part in state)
-    _check_shapes(x, h, c, input_weight, hidden_weight)
-    lengths = _checked_lengths(lengths, x)
-    # Padding may hold anything, and a NaN there would otherwise reach the weights' gradients.
+    y, h, c = _run(LSTM, x, state, input_weight, hidden_weight, bias, None, lengths)
+    return y, (h, c)
+
+
+def gru(
+    x: Any,
+    h: Any,
+    input_weight: Any,
+    hidden_weight: Any,
+    bias: Any,
+    hidden_bias: Any,
+    lengths: Any = None,
+) -> tuple[jax.Array, jax.Array]:
+    """As `lstm`, with the gates reset, update and candidate, and one array of state.
+
+    As in PyTorch, the reset gate multiplies the hidden state's term after its bias is added.
+    """
+    y, h = _run(GRU, x, (h,), input_weight, hidden_weight, bias, hidden_bias, lengths)
+    return y, h
+
+
+def _run(
+    cell: Cell,
+    x: Any,
+    state: Any,
+    input_weight: Any,
+    hidden_weight: Any,
+    bias: Any,
+    hidden_bias: Any,
+    lengths: Any,
+) -> tuple[jax.Array, ...]:
+    x, hidden_weight, state = as_array(x), as_float(hidden_weight), [as_array(s) for s in state]
+    hidden_bias = None if hidden_bias is None else as_array(hidden_bias)
+    _check_weights(cell, as_array(input_weight), hidden_weight, hidden_bias)
+    _check_inputs(cell, x, state, input_weight.shape[0], hidden_weight.shape[0])
     if lengths is not None:
-        x = jnp.where(jnp.arange(x.shape[1])[None, :, None] < lengths[:, None, None], x, 0)
-    projected = dense(x, input_weight, bias)
-    dtype = jnp.result_type(projected, hidden_weight)
-    outputs, h, c = _recur(projected, h.astype(dtype), c.astype(dtype), hidden_weight, lengths)
-    return outputs, (h, c)
+        lengths = checked_lengths(lengths, *x.shape[:2]).astype(jnp.int32)
+    terms = dense(without_padding(x, lengths), input_weight, bias)
+    dtype = jnp.result_type(terms, hidden_weight)
+    arrays = (terms, state[0], state[1] if cell is LSTM else None, hidden_weight, hidden_bias)
+    return recur(lengths, *(None if a is None else a.astype(dtype) for a in arrays), cell=cell)
 
 
-def _recur(
-    projected: jax.Array, h: jax.Array, c: jax.Array, weight: jax.Array, lengths: jax.Array | None
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    def step(state: State, inputs: tuple[jax.Array, jax.Array]) -> tuple[State, jax.Array]:
-        (h, c), (time, gates) = state, inputs
-        admit, keep, candidate, emit = jnp.split(gates + h @ weight, 4, axis=-1)
-        new_c = jax.nn.sigmoid(keep) * c + jax.nn.sigmoid(admit) * jnp.tanh(candidate)
-        new_h = jax.nn.sigmoid(emit) * jnp.tanh(new_c)
-        if lengths is None:
-            return (new_h, new_c), new_h
-        live = (time < lengths)[:, None]
-        return (jnp.where(live, new_h, h), jnp.where(live, new_c, c)), jnp.where(live, new_h, 0)
-
-    times = jnp.arange(projected.shape[1])
-    (h, c), outputs = jax.lax.scan(step, (h, c), (times, projected.swapaxes(0, 1)))
-    return outputs.swapaxes(0, 1), h, c
-
-
-def _check_shapes(
-    x: jax.Array, h: jax.Array, c: jax.Array, input_weight: jax.Array, hidden_weight: jax.Array
+def _check_weights(
+    cell: Cell, input_weight: jax.Array, hidden_weight: jax.Array, hidden_bias: jax.Array | None
 ) -> None:
-    if hidden_weight.ndim != 2 or hidden_weight.shape[1] != 4 * hidden_weight.shape[0]:
+    if hidden_weight.ndim != 2 or hidden_weight.shape[1] != cell.gates * hidden_weight.shape[0]:
         raise ValueError(
-            "lstm expects a hidden weight of shape (hidden, 4 * hidden), "
+            f"{cell} expects a hidden weight of shape (hidden, {cell.gates} * hidden), "
             f"but got {hidden_weight.shape}"
         )
-    hidden = hidden_weight.shape[0]
-    if input_weight.shape[1:] != (4 * hidden,):
+    width = hidden_weight.shape[1]
+    if input_weight.shape[1:] != (width,):
         raise ValueError(
-            f"lstm expects an input weight of shape (in, {4 * hidden}), "
-            f"but got {input_weight.shape}"
+            f"{cell} expects an input weight of shape (in, {width}), but got {input_weight.shape}"
         )
-    if x.ndim != 3 or x.shape[2] != input_weight.shape[0]:
+    if hidden_bias is not None and hidden_bias.shape != (width,):
         raise ValueError(
-            f"lstm expects an input of shape (N, T, {input_weight.shape[0]}), but got {x.shape}"
-        )
-    if not h.shape == c.shape == (x.shape[0], hidden):
-        raise ValueError(
-            f"lstm expects a state of two arrays of shape {(x.shape[0], hidden)}, "
-            f"but got {h.shape} and {c.shape}"
+            f"{cell} expects a hidden bias of shape ({width},), but got {hidden_bias.shape}"
         )
 
 
-def _checked_lengths(lengths: Any, x: jax.Array) -> jax.Array | None:
-    if lengths is None:
-        return None
-    lengths = as_array(lengths)
-    if not jnp.issubdtype(lengths.dtype, jnp.integer):
-        raise TypeError(f"lstm expects integer lengths, but got {lengths.dtype}")
-    if lengths.shape != x.shape[:1]:
-        raise ValueError(f"lstm expects lengths of shape {x.shape[:1]}, but got {lengths.shape}")
-    return lengths
+def _check_inputs(
+    cell: Cell, x: jax.Array, state: list[jax.Array], features: int, hidden: int
+) -> None:
+    if x.ndim != 3 or x.shape[2] != features:
+        raise ValueError(f"{cell} expects an input of shape (N, T, {features}), but got {x.shape}")
+    shapes, expected = [part.shape for part in state], [(x.shape[0], hidden)] * cell.states
+    if shapes != expected:
+        raise ValueError(f"{cell} expects a state with the shapes {expected}, but got {shapes}")

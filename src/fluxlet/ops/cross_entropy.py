@@ -1,0 +1,24 @@
+"""Softmax and cross-entropy in one step."""
+
+import jax
+import jax.numpy as jnp
+
+from fluxlet.ops.floating import widened
+from fluxlet.ops.native import cross_entropy as kernels
+
+
+def label_cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    """`-log_softmax(logits)[label]` for logits `(..., classes)` and integer labels `(...)`.
+
+    The result is at least float32. A label out of range makes its loss and gradient NaN.
+    """
+    if logits.shape[:-1] != labels.shape or logits.ndim == 0:
+        raise ValueError(
+            f"Expected one label for each row of logits {logits.shape}; got {labels.shape}."
+        )
+    if labels.ndim == 0:
+        return label_cross_entropy(logits[None], labels[None])[0]
+    if labels.dtype.itemsize > 4:
+        # Narrowing must not wrap a label round into the range.
+        labels = jnp.clip(labels, max(jnp.iinfo(labels.dtype).min, -1), logits.shape[-1])
+    return kernels.cross_entropy(widened(logits), labels.astype(jnp.int32))[0]
