@@ -1,0 +1,6 @@
+"""Saving and loading models."""
+
+from fluxlet.io.checkpoint import load, save
+from fluxlet.io.torch_state import load_torch
+
+__all__ = ["load", "load_torch", "save"]
