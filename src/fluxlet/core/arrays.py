@@ -1,0 +1,122 @@
+"""Turning what users pass into JAX arrays, and saying where an array lives."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+from jax.sharding import Sharding, SingleDeviceSharding
+
+
+def as_array(x: Any, dtype: Any = None) -> jax.Array:
+    """A handle's value, or a NumPy array, list or number, as a JAX array.
+
+    As in JAX, 64-bit NumPy data becomes 32-bit unless `dtype` asks for it.
+    """
+    if not isinstance(x, jax.Array):
+        if hasattr(x, "__jax_array__"):
+            x = x.__jax_array__()
+        elif isinstance(x, np.ndarray):
+            return from_host(x, dtype, copy=None)
+        elif isinstance(x, list | tuple) and not any(map(_holds_array, jax.tree.leaves(x))):
+            return from_host(x, dtype)
+        elif isinstance(x, str | bytes) or x is None:
+            raise TypeError(f"Expected an array of numbers; got {x!r}.")
+        else:
+            return jnp.asarray(x, dtype)
+    if dtype is None or (x.dtype == dtype and not x.weak_type):
+        return x
+    return jax.lax.convert_element_type(x, dtype)
+
+
+def from_host(
+    data: Any, dtype: Any = None, sharding: Sharding | None = None, *, copy: bool | None = True
+) -> jax.Array:
+    """Host data as a JAX array. It is copied by default, since JAX may alias NumPy's memory."""
+    host = np.asarray(data)
+    if not is_numeric(host):
+        raise TypeError(f"Expected an array of numbers; got {_kind_of(data, host)}.")
+    default = jax.dtypes.canonicalize_dtype(host.dtype.newbyteorder("="))
+    dtype = np.dtype(default if dtype is None else dtype)
+    check_fits(host, dtype)
+    host = np.array(host, dtype, copy=copy, order="C")
+    wide = dtype != jax.dtypes.canonicalize_dtype(dtype)
+    with jax.enable_x64(wide or jax.enable_x64.value):
+        if sharding is None or sharding.is_fully_addressable:
+            return jax.device_put(host, sharding)
+        return jax.make_array_from_callback(host.shape, sharding, lambda index: host[index])
+
+
+def check_fits(host: np.ndarray, dtype: np.dtype) -> None:
+    """Refuse whole numbers that would wrap around in `dtype`."""
+    if host.dtype.kind in "iu" and dtype.kind in "iu" and host.dtype != dtype and host.size:
+        limits, low, high = _limits(dtype), host.min(), host.max()
+        if low < limits[0] or high > limits[1]:
+            raise ValueError(
+                f"The {host.dtype} value {low if low < limits[0] else high} does not fit in "
+                f"{dtype}. To keep 64-bit integers, pass jnp.asarray(x, dtype='int64')."
+            )
+
+
+def is_array(x: Any) -> bool:
+    """Whether `x` is a JAX array, or a NumPy array that could become one."""
+    return isinstance(x, jax.Array) or (isinstance(x, np.ndarray) and is_numeric(x))
+
+
+def is_numeric(x: Any) -> bool:
+    """Whether `x` is an array of numbers or booleans, rather than of keys, text or objects."""
+    return isinstance(x, jax.Array | np.ndarray) and _is_numeric_type(x.dtype)
+
+
+def is_inexact(x: Any) -> bool:
+    """Whether an array or handle holds real or complex floating-point numbers."""
+    return _is_inexact_type(x.dtype)
+
+
+def placement(x: Any) -> Sharding | None:
+    """The sharding of `x`, or None if it is traced, on the host or on the default device."""
+    if not isinstance(x, jax.Array) or isinstance(x, Tracer):
+        return None
+    return None if x.sharding == _default_sharding() else x.sharding
+
+
+def private_copy(array: jax.Array) -> jax.Array:
+    """A copy of `array` in memory of its own, made without compiling where that is possible."""
+    if array.is_fully_addressable and len(array.sharding.device_set) == 1:
+        return jax.device_put(array, array.sharding if array.committed else None, may_alias=False)
+    return jax.jit(jnp.copy, out_shardings=array.sharding)(array)
+
+
+def type_text(x: Any) -> str:
+    """An array's dtype and shape, as in `float32[8, 3]`."""
+    return f"{x.dtype}[{', '.join(map(str, x.shape))}]"
+
+
+def _holds_array(x: Any) -> bool:
+    return isinstance(x, jax.Array) or hasattr(x, "__jax_array__")
+
+
+def _kind_of(data: Any, host: np.ndarray) -> str:
+    return f"an array of {host.dtype}" if data is host else f"a {type(data).__name__}"
+
+
+@functools.cache
+def _is_numeric_type(dtype: Any) -> bool:
+    return dtype == np.bool_ or (jnp.issubdtype(dtype, jnp.number) and dtype.kind != "m")
+
+
+@functools.cache
+def _is_inexact_type(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.inexact)
+
+
+@functools.cache
+def _limits(dtype: np.dtype) -> tuple[int, int]:
+    return np.iinfo(dtype).min, np.iinfo(dtype).max
+
+
+@functools.cache
+def _default_sharding() -> Sharding:
+    return SingleDeviceSharding(jax.local_devices()[0])

@@ -1,0 +1,180 @@
+"""Gradients with respect to models, Params and plain arrays."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fluxlet.core import frames
+from fluxlet.core.arrays import as_array, is_array, is_inexact, is_numeric
+from fluxlet.core.exclusion import LOCK
+from fluxlet.core.frames import Cell, Frame
+from fluxlet.core.grads import Grads, Index, indexed_grads
+from fluxlet.core.handle import Handle
+from fluxlet.core.modes import checked_training, mode
+from fluxlet.core.module import Module
+from fluxlet.core.packing import FLOATS, pack
+from fluxlet.core.parameters import Params, params_among, trainable_visits, under_modules
+from fluxlet.tree import Layout, Visit, first_leaves, walk
+
+
+def gradient(f: Callable[..., Any], wrt: Any, *args: Any, training: bool = True) -> Any:
+    """The gradient of the scalar `f(wrt, *args)` with respect to `wrt`.
+
+    If `wrt` holds Params, the result is a `Grads`: frozen Params are absent from it, and the uses
+    of a tie are summed. Otherwise it has the structure of `wrt`, with None for what is not
+    floating. If `wrt` is `fl.params(...)`, then `f(*args)` is called. Layers whose mode is not
+    pinned run in the mode `training`.
+
+    ```pycon
+    >>> model = nn.Dense(2, 1)
+    >>> grads = fl.gradient(lambda model, x: model(x).sum(), model, jnp.ones((3, 2)))
+    >>> grads[model.bias].tolist(), grads["weight"].tolist()
+    ([3.0], [[3.0], [3.0]])
+    >>> float(fl.gradient(lambda x: fl.gradient(lambda y: y**3, x), 2.0))
+    12.0
+
+    ```
+    """
+    return value_and_gradient(f, wrt, *args, training=training)[1]
+
+
+def value_and_gradient(
+    f: Callable[..., Any], wrt: Any, *args: Any, has_aux: bool = False, training: bool = True
+) -> tuple[Any, Any]:
+    """`(value, gradient)`; or `((value, aux), gradient)` if `f` returns `(value, aux)`."""
+    visits = trainable_visits(wrt)
+    found = params_among(visits)
+    frame = _GradientFrame(has_aux, checked_training(training))
+    if found or isinstance(wrt, Params | Module):
+        return _for_params(frame, f, wrt, found, args)
+    return _for_arrays(frame, f, wrt, visits, args)
+
+
+def backward(f: Callable[..., Any], wrt: Any, *args: Any) -> jax.Array:
+    """Add the gradient of `f` into the `.grad` of each Param that it reaches; return its value."""
+    found = params_among(trainable_visits(wrt))
+    if not found:
+        raise TypeError("fl.backward needs Params to add into; for bare arrays, use fl.gradient.")
+    frame = _GradientFrame(has_aux=False, training=True)
+    value, grads = _for_params(frame, f, wrt, found, args)
+    with LOCK:
+        reached = [param for param in grads.params if param in frame.reached]
+        frames.write({param._grad: _added(param.grad, grads[param]) for param in reached})
+    return value
+
+
+class _GradientFrame(Frame):
+    """Reads of the Params being differentiated give the variables of the gradient."""
+
+    def __init__(self, has_aux: bool, training: bool) -> None:
+        super().__init__()
+        self.has_aux, self.training = has_aux, training
+        self.variables: dict[Cell, Any] = {}
+        self.reached: set[Cell] = set()
+
+    def fetch(self, cell: Cell) -> Any:
+        if cell not in self.variables:
+            return super().fetch(cell)
+        self.reached.add(cell)
+        return self.variables[cell]
+
+    def differentiate(
+        self, f: Callable[[list[Any]], Any], point: list[Any]
+    ) -> tuple[Any, list[jax.Array]]:
+        """The result of `f` at `point` and its gradients. What `f` wrote is then passed on."""
+        packing = None
+
+        def evaluate(variables: list[Any]) -> tuple[jax.Array, Any]:
+            nonlocal packing
+            with mode(self.training):
+                value, aux = self._checked(f(variables))
+            arrays, packing = pack(aux, made_in=self)
+            return value, (arrays, list(self.written.values()))
+
+        run = functools.partial(self.run, evaluate)
+        value, pull_back, (arrays, written) = jax.vjp(run, point, has_aux=True)
+        # Some of JAX's backward rules narrow their constants unless x64 is on.
+        wide = any(array.dtype in (np.float64, np.complex128) for array in (value, *point))
+        with jax.enable_x64(wide or jax.enable_x64.value):
+            (gradients,) = pull_back(jnp.ones_like(value))
+        frames.write(dict(zip(self.written, written, strict=True)))
+        assert packing
+        # JAX's complex gradient is the conjugate of the direction of steepest ascent.
+        gradients = [g.conj() if jnp.iscomplexobj(g) else g for g in gradients]
+        return (value, packing.unpack(arrays)) if self.has_aux else value, gradients
+
+    def _checked(self, result: Any) -> tuple[jax.Array, Any]:
+        is_pair = isinstance(result, tuple | list) and len(result) == 2
+        if self.has_aux and not is_pair:
+            raise TypeError(f"With has_aux, f must return (value, aux); got {_kind(result)}.")
+        value, aux = result if self.has_aux else (result, None)
+        if not (is_array(value) or isinstance(value, (Handle, int, *FLOATS))):
+            hint = " To return more, use fl.value_and_gradient(..., has_aux=True)." * is_pair
+            raise TypeError(f"A gradient needs f to return a number; got {_kind(value)}.{hint}")
+        value = as_array(float(value) if type(value) is int else value)
+        if value.shape != ():
+            raise ValueError(
+                f"A gradient needs f to return a scalar; got the shape {value.shape}. "
+                "Reduce it with .mean() or .sum()."
+            )
+        if not jnp.issubdtype(value.dtype, jnp.floating):
+            raise TypeError(f"A gradient needs f to return a real float; got {value.dtype}.")
+        return value, aux
+
+
+def _for_params(
+    frame: _GradientFrame, f: Callable[..., Any], wrt: Any, found: Params, args: Sequence[Any]
+) -> tuple[Any, Grads]:
+    live = {param: path for path, param in found.items() if param.trainable}
+
+    def at(variables: list[Any]) -> Any:
+        frame.variables = dict(zip(live, variables, strict=True))
+        return f(*args) if isinstance(wrt, Params) else f(wrt, *args)
+
+    with LOCK:
+        point = [param.value for param in live]
+    result, gradients = frame.differentiate(at, point)
+    return result, indexed_grads(Index(list(live.values()), list(live), wrt), gradients)
+
+
+def _for_arrays(
+    frame: _GradientFrame,
+    f: Callable[..., Any],
+    wrt: Any,
+    trainable: Sequence[Visit],
+    args: Sequence[Any],
+) -> tuple[Any, Any]:
+    inside = under_modules(trainable)
+    floating = {id(v.node) for v in trainable if _is_floating(v.node) and not inside[v.index]}
+    visits = walk(wrt, lambda node: isinstance(node, Module))
+    leaves, layout = [visit.node for visit in first_leaves(visits)], Layout(visits)
+    chosen = [place for place, leaf in enumerate(leaves) if id(leaf) in floating]
+    if not chosen:
+        raise TypeError(
+            f"There is nothing to differentiate in {_kind(wrt)}: it holds no Param and nothing "
+            "floating. Write 2.0 for 2, and convert integer arrays."
+        )
+
+    def build(rest: Sequence[Any], values: Sequence[Any]) -> Any:
+        replaced = dict(zip(chosen, values, strict=True))
+        return layout.build([replaced.get(place, leaf) for place, leaf in enumerate(rest)])
+
+    point = [as_array(leaves[place]) for place in chosen]
+    result, gradients = frame.differentiate(lambda values: f(build(leaves, values), *args), point)
+    return result, build([None] * len(leaves), gradients)
+
+
+def _is_floating(x: Any) -> bool:
+    return isinstance(x, FLOATS) or (is_numeric(x) and is_inexact(x))
+
+
+def _added(old: jax.Array | None, new: jax.Array) -> jax.Array:
+    return new if old is None else old + new
+
+
+def _kind(x: Any) -> str:
+    return "None" if x is None else f"this {type(x).__name__}"

@@ -1,0 +1,131 @@
+"""The base class of layers and models."""
+
+import contextvars
+import functools
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from fluxlet.core import frames
+from fluxlet.core.handle import Handle
+from fluxlet.tree import walk
+from fluxlet.tree.nodes import register_splitter, split_object
+from fluxlet.tree.traversal import by_path
+
+automatic_mode = contextvars.ContextVar("training", default=False)
+
+Observer = Callable[["Module", Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+observer = contextvars.ContextVar[Observer | None]("observer", default=None)
+"""Makes every call of a Module in its place, while shapes are being worked out."""
+
+
+class Module:
+    """A layer or a model: write `__init__` and `__call__`. Its attributes are its children.
+
+    ```pycon
+    >>> class Affine(fl.Module):
+    ...     def __init__(self, size):
+    ...         self.scale = fl.Param(np.ones(size))
+    ...         self.shift = fl.Param(np.zeros(size))
+    ...     def __call__(self, x):
+    ...         return x * self.scale + self.shift
+    >>> fl.params(Affine(3)).paths
+    ('scale', 'shift')
+
+    ```
+    """
+
+    _pinned: bool | None = None
+    _unsized = False
+
+    if TYPE_CHECKING:
+
+        def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "__call__" in vars(cls):
+            cls.__call__ = _supervised(vars(cls)["__call__"])  # type: ignore[method-assign]
+
+    @property
+    def training(self) -> bool:
+        """The mode in force: as pinned, or else true inside a gradient computation."""
+        frames.depends_on(self)
+        return automatic_mode.get() if self._pinned is None else self._pinned
+
+    @training.setter
+    def training(self, value: Any) -> None:
+        raise AttributeError("To set the mode, use fl.trainmode(model) or fl.testmode(model).")
+
+    def trainable(self) -> Iterable[str] | None:
+        """Override this to return the names of the attributes that may train. None means all."""
+        return None
+
+    def __repr__(self) -> str:
+        from fluxlet.core.printing import tree_text  # It needs to know what a Module is.
+
+        return tree_text(self)
+
+    def _describe(self) -> str | None:
+        """The call that built this layer, if it prints on one line."""
+        return None
+
+    def _parts(self) -> list[tuple[str | None, Any]] | None:
+        """The arguments of a container with their keywords, if it prints as those."""
+        return None
+
+    def _defer_sizing(self) -> None:
+        """Leave the weights for `fl.autosize`, which will call `_size_from`."""
+        self._unsized = True
+
+    def _size_from(self, *args: Any, **kwargs: Any) -> None:
+        """Make the weights, to suit the shapes of these arguments of `__call__`."""
+        raise NotImplementedError
+
+
+def modules(tree: Any) -> dict[str, Module]:
+    """The Modules of `tree` by path, parents first. The root's path is the empty string."""
+    return by_path(visit for visit in walk(tree) if visit.first and isinstance(visit.node, Module))
+
+
+def is_reference(x: Any) -> bool:
+    """Whether transforms pass `x` as itself, rather than taking it apart."""
+    return isinstance(x, Module | Handle)
+
+
+def unsized_error(subject: str) -> ValueError:
+    return ValueError(
+        f"{subject} has an input size written as `...`; call fl.autosize(model, input_shape) first."
+    )
+
+
+def _trainable_names(module: Module) -> Iterable[str] | None:
+    if not callable(module.trainable):
+        raise TypeError(
+            f"{type(module).__name__}.trainable must be a method that returns attribute names; "
+            "to stop a layer from training, use fl.freeze."
+        )
+    return module.trainable()
+
+
+def _supervised(call: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(call)
+    def supervised_call(self: Module, /, *args: Any, **kwargs: Any) -> Any:
+        frames.depends_on(self)
+        try:
+            if observe := observer.get():
+                return observe(self, call, args, kwargs)
+            if self._unsized:
+                raise unsized_error("This layer")
+            return call(self, *args, **kwargs)
+        except Exception as error:
+            from fluxlet.core.blame import blame
+
+            blame(error, self)
+            raise
+
+    return supervised_call
+
+
+register_splitter(
+    Module, functools.partial(split_object, hidden=("_pinned", "_unsized")), _trainable_names
+)

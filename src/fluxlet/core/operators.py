@@ -1,0 +1,96 @@
+"""Arithmetic on anything that has a `.value`."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def _unary(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda self: function(self.value)
+
+
+def _forward(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], jax.Array]:
+    return lambda self, other: function(self.value, _value(other))
+
+
+def _both_ways(function: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
+    def reflected(self: Any, other: Any) -> jax.Array:
+        # NumPy would otherwise take the operation over, and ask a tracer for its data.
+        left = jax.device_put(other) if isinstance(other, np.ndarray) else other
+        return function(left, self.value)
+
+    return _forward(function), reflected
+
+
+def _in_place(symbol: str) -> Callable[[Any, Any], Any]:
+    def refuse(self: Any, other: Any) -> Any:
+        raise TypeError(
+            f"`{symbol}=` would replace this {type(self).__name__} with a bare array. "
+            f"Write handle.set_value(handle {symbol} x)."
+        )
+
+    return refuse
+
+
+def _method(name: str) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: getattr(self.value, name)(*args, **kwargs)
+
+
+def _value(x: Any) -> Any:
+    return x.value if isinstance(x, Arithmetic) else x
+
+
+class Arithmetic:
+    """Operators and common array methods, which act on `self.value` and give arrays."""
+
+    __slots__ = ()
+    __array_priority__ = 1000
+
+    __add__, __radd__ = _both_ways(operator.add)
+    __sub__, __rsub__ = _both_ways(operator.sub)
+    __mul__, __rmul__ = _both_ways(operator.mul)
+    __truediv__, __rtruediv__ = _both_ways(operator.truediv)
+    __floordiv__, __rfloordiv__ = _both_ways(operator.floordiv)
+    __mod__, __rmod__ = _both_ways(operator.mod)
+    __pow__, __rpow__ = _both_ways(operator.pow)
+    __matmul__, __rmatmul__ = _both_ways(operator.matmul)
+    __and__, __rand__ = _both_ways(operator.and_)
+    __or__, __ror__ = _both_ways(operator.or_)
+    __iadd__, __isub__, __imul__, __itruediv__ = map(_in_place, "+-*/")
+    __ifloordiv__, __imod__, __ipow__, __imatmul__ = map(_in_place, ("//", "%", "**", "@"))
+    __iand__, __ior__ = map(_in_place, "&|")
+    __lt__, __le__ = _forward(operator.lt), _forward(operator.le)
+    __gt__, __ge__ = _forward(operator.gt), _forward(operator.ge)
+    __neg__, __pos__, __abs__ = _unary(operator.neg), _unary(operator.pos), _unary(abs)
+    __invert__, __iter__ = _unary(operator.invert), _unary(iter)
+    __bool__, __int__, __float__ = _unary(bool), _unary(int), _unary(float)
+    __getitem__ = _forward(operator.getitem)
+
+    astype, reshape, transpose = map(_method, ("astype", "reshape", "transpose"))
+    sum, mean, std, var, min, max = map(_method, ("sum", "mean", "std", "var", "min", "max"))
+    ravel, item, tolist = map(_method, ("ravel", "item", "tolist"))
+
+    @property
+    def value(self) -> jax.Array:
+        raise NotImplementedError
+
+    def __eq__(self, other: Any) -> Any:
+        """Two handles are equal only if they are one. Against numbers, this compares entries."""
+        if isinstance(other, jax.Array | np.ndarray | np.generic | int | float | complex):
+            return self.value == other
+        return self is other
+
+    def __ne__(self, other: Any) -> Any:
+        equal = self == other
+        return not equal if isinstance(equal, bool) else ~equal
+
+    __hash__ = object.__hash__
+
+    def __jax_array__(self) -> jax.Array:
+        return self.value
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.value, dtype, copy=copy)

@@ -1,0 +1,45 @@
+"""Telling in microseconds that no container has been edited."""
+
+from collections.abc import Callable, Iterable
+from itertools import chain
+from operator import call, is_
+from typing import Any
+
+_BOUNDARY = (object(),)
+
+
+class Snapshot:
+    """What some live collections hold, and what some getters return, compared by identity."""
+
+    def __init__(self) -> None:
+        self._collections: list[Iterable[Any]] = []
+        self._getters: list[Callable[[], Any]] = []
+        self._items: list[Any] = []
+        self._results: list[Any] = []
+
+    def add(self, collection: Iterable[Any]) -> None:
+        """Watch a list, a set or a view of a dict."""
+        # The boundary shows a change of length, and an item that has moved to the next list.
+        self._collections += (collection, _BOUNDARY)
+        self._items += (*collection, *_BOUNDARY)
+
+    def get(self, getter: Callable[[], Any]) -> Any:
+        """Watch the result of `getter`, and return it."""
+        result = getter()
+        self._getters.append(getter)
+        self._results.append(result)
+        return result
+
+    def extend(self, other: "Snapshot") -> None:
+        self._collections += other._collections
+        self._items += other._items
+        self._getters += other._getters
+        self._results += other._results
+
+    def intact(self) -> bool:
+        try:
+            return all(map(is_, chain.from_iterable(self._collections), self._items)) and all(
+                map(is_, map(call, self._getters), self._results)
+            )
+        except ValueError:  # A closed-over variable has been deleted.
+            return False

@@ -1,0 +1,40 @@
+"""What the functions that `fl.jit`, `fl.vmap` and `fl.remat` return have in common."""
+
+import functools
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from fluxlet.tree.nodes import Parts, register_splitter
+
+
+class Transformed:
+    """A transform of `function`. It is a tree node, so a layer inside it still trains and saves."""
+
+    def __init__(self, function: Callable[..., Any], /, **options: Any) -> None:
+        if not callable(function):
+            raise TypeError(f"Expected a function or a model; got a {type(function).__name__}.")
+        functools.update_wrapper(self, function, updated=())
+        self.function, self.options = function, options
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)  # type: ignore[arg-type]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuilt, (type(self), self.options, [self.function])
+
+    def __repr__(self) -> str:
+        name = getattr(self.function, "__name__", type(self.function).__name__)
+        return f"{type(self).__name__}({name})"
+
+
+def _rebuilt(cls: type[Transformed], options: Mapping[str, Any], values: Any) -> Transformed:
+    return cls(values[0], **options)
+
+
+def _split(x: Transformed) -> Parts:
+    build = functools.partial(_rebuilt, type(x), x.options)
+    return Parts(["function"], [x.function], build, [x.options])
+
+
+register_splitter(Transformed, _split)

@@ -1,0 +1,288 @@
+"""Everything besides arrays that a function's trace may depend on.
+
+A `Watch` follows trees, closures, and the globals and attributes that users' code names. It gives a
+list of tokens, equal for equal structures, and a snapshot that shows quickly when to look again.
+"""
+
+import argparse
+import collections
+import functools
+import random
+import weakref
+from collections.abc import Hashable, Iterable
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+from jax.core import Tracer
+
+from fluxlet.core import mentions
+from fluxlet.core.arrays import is_array, type_text
+from fluxlet.core.frames import Cell
+from fluxlet.core.handle import Handle
+from fluxlet.core.module import Module
+from fluxlet.core.param import Param
+from fluxlet.core.printing import value_text
+from fluxlet.core.snapshot import Snapshot
+from fluxlet.tree.nodes import Parts, slot_names, split
+from fluxlet.tree.traversal import SCALARS
+
+HOST_GENERATORS = (
+    np.random.Generator,
+    np.random.RandomState,
+    np.random.BitGenerator,
+    random.Random,
+)
+_ABSENT = object()
+_NO_NAMES: frozenset[str] = frozenset()
+
+Children = Iterable[tuple[Any, Any]]
+
+
+class Same:
+    """A key that equals only a key for the very same object."""
+
+    __slots__ = ("target",)
+
+    def __init__(self, target: Any) -> None:
+        self.target = target
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Same) and other.target is self.target
+
+    def __hash__(self) -> int:
+        return id(self.target)
+
+
+def token_of(x: Any) -> Hashable:
+    """A key for a leaf: its value if it has an immutable one, and otherwise its identity."""
+    cls = type(x)
+    if cls is float:
+        return cls, repr(x)  # NaN equals itself here, and -0.0 does not equal 0.0.
+    if cls in SCALARS:
+        return cls, x
+    if cls.__eq__ is not object.__eq__ and not isinstance(x, Handle):
+        try:
+            hash(x)
+        except TypeError:
+            return cls, Same(x)
+        return cls, x
+    return cls, Same(x)
+
+
+class Watch:
+    """A record of the objects given to `add`, and of all that they lead to.
+
+    Attributes:
+        tokens: One for each object reached.
+        members: The cells and Modules reached, in order.
+        traced: By position, the handles made under a trace and the tracers that Modules hold.
+    """
+
+    def __init__(self) -> None:
+        self.tokens: list[Any] = []
+        self.members: list[Any] = []
+        self.traced: dict[int, Any] = {}
+        self.snapshot = Snapshot()
+        self.origins: list[tuple[int, Any]] = []
+        self._in_module: list[bool] = []
+        self._positions: dict[int, int] = {}
+        self._alive: list[Any] = []
+        self._looked_up: dict[int, frozenset[str]] = {}
+
+    def add(self, label: str, root: Any, *, exchangeable: bool = False) -> None:
+        """Record `root`. If it is `exchangeable`, other handles in its places give equal tokens."""
+        pending = [(root, -1, label, _NO_NAMES, False)]
+        while pending:
+            x, parent, key, names, in_module = pending.pop()
+            position = len(self.tokens)
+            self.origins.append((parent, key))
+            self._in_module.append(in_module)
+            if type(x) in SCALARS:
+                self.tokens.append(token_of(x))
+                continue
+            children, names, in_module = self._record(x, position, names, exchangeable)
+            pending += [(child, position, key, names, in_module) for key, child in children][::-1]
+
+    def add_attribute(self, holder: Any, name: str) -> None:
+        """Record whatever the attribute `name` of `holder` is."""
+        value = self.snapshot.get(functools.partial(getattr, holder, name, _ABSENT))
+        self.add(f"{type(holder).__name__}.{name}", value)
+
+    def add_token(self, label: str, token: Hashable) -> None:
+        self.origins.append((-1, label))
+        self._in_module.append(False)
+        self.tokens.append(token)
+
+    def has(self, x: Any) -> bool:
+        return id(x) in self._positions
+
+    def position(self, x: Any) -> int | None:
+        return self._positions.get(id(x))
+
+    def module_tokens(self) -> list[Any]:
+        """The tokens of Modules and their attributes, wherever in the list those come."""
+        pairs = zip(self.tokens, self._in_module, strict=True)
+        return [token for token, inside in pairs if inside and token[0] != "again"]
+
+    def _record(
+        self, x: Any, position: int, names: frozenset[str], exchangeable: bool
+    ) -> tuple[Children, frozenset[str], bool]:
+        """Append the token of `x`. Gives its children, their names, and if a Module holds them."""
+        in_module = self._in_module[position]
+        if (
+            type(x) is not tuple
+            and (first := self._positions.setdefault(id(x), position)) < position
+        ):
+            self.tokens.append(("again", first))
+            return *self._named_attributes(x, names), False
+        self._alive.append(x)
+        if isinstance(x, Cell):
+            return self._record_cell(x, exchangeable), names, in_module
+        if parts := split(x):
+            if isinstance(x, Module):
+                self.members.append(x)
+                self._in_module[position] = in_module = True
+            self._watch_node(x, parts)
+            methods, names = self._named_attributes(x, names)
+            rest = [("settings", item) for item in parts.rest]
+            return [*zip(parts.keys, parts.values, strict=True), *rest, *methods], names, in_module
+        return *self._record_leaf(x, position, names), False
+
+    def _record_cell(self, cell: Any, exchangeable: bool) -> Children:
+        if isinstance(cell, Handle) and cell.base is not cell:
+            self.tokens.append((type(cell), "view"))
+            return [("T", cell.base)]
+        if cell._born:
+            self.traced[len(self.tokens)] = cell
+        self.tokens.append((type(cell), None if exchangeable else weakref.ref(cell)))
+        self.members += (cell, cell._grad) if isinstance(cell, Param) else (cell,)
+        return ()
+
+    def _watch_node(self, x: Any, parts: Parts) -> None:
+        keys = parts.keys if isinstance(parts.keys, range) else tuple(parts.keys)
+        self.tokens.append((type(x), keys, len(parts.rest)))
+        contents = x.data if isinstance(x, collections.UserDict) else x
+        if isinstance(contents, dict):
+            self.snapshot.add(contents.keys())
+            self.snapshot.add(contents.values())
+        elif isinstance(x, list | collections.deque):
+            self.snapshot.add(x)
+        elif not isinstance(x, tuple):
+            self.snapshot.add(getattr(x, "__dict__", {}).values())
+            for name in slot_names(type(x)):  # type: ignore[arg-type]
+                self.snapshot.get(functools.partial(getattr, x, name, _ABSENT))
+
+    def _record_leaf(
+        self, x: Any, position: int, names: frozenset[str]
+    ) -> tuple[Children, frozenset[str]]:
+        if isinstance(x, FunctionType):
+            self.tokens.append((FunctionType, Same(x.__code__)))
+            return self._captured(x), mentions.names_in(x.__code__)
+        if isinstance(x, MethodType):
+            self.tokens.append((MethodType, None))
+            name = getattr(x.__func__, "__name__", "")
+            return [("self", x.__self__), ("function", x.__func__)], names | {name}
+        if isinstance(x, functools.partial):
+            self.tokens.append((functools.partial, None))
+            inner = mentions.function_in(x.func)
+            names = names | mentions.names_in(inner.__code__) if inner else names
+            return [("func", x.func), ("args", x.args), ("keywords", x.keywords)], names
+        if isinstance(x, set):
+            self.snapshot.add(x)
+            self.tokens.append((set, frozenset(x)))
+            return (), names
+        if isinstance(x, HOST_GENERATORS):
+            raise TypeError(
+                f"{label(self.origins, position)} is a {type(x).__name__}, whose numbers would be "
+                "compiled in as constants. Draw with jax.random and fl.next_key() instead."
+            )
+        if isinstance(x, Tracer) and self._in_module[position]:
+            self.traced[position] = x
+        self.tokens.append(token_of(x))
+        return self._named_attributes(x, names)
+
+    def _captured(self, f: FunctionType) -> Children:
+        """The variables that `f` closes over, its defaults, and the globals that it reads."""
+        home = f.__globals__.get("__name__")
+        if mentions.is_library(home):
+            return [("wrapped", vars(f)["__wrapped__"])] if "__wrapped__" in vars(f) else []
+        captured = [("defaults", f.__defaults__), ("defaults", f.__kwdefaults__)]
+        for name, cell in zip(f.__code__.co_freevars, f.__closure__ or (), strict=True):
+            try:
+                value = self.snapshot.get(functools.partial(getattr, cell, "cell_contents"))
+            except ValueError:  # The variable has not been assigned yet.
+                continue
+            captured.append((name, value))
+        if mentions.is_users(home):
+            captured += self._entries(f.__globals__, mentions.globals_read(f.__code__))
+        return captured
+
+    def _named_attributes(self, x: Any, names: frozenset[str]) -> tuple[Children, frozenset[str]]:
+        """Those attributes of a user's object, class or module that the code so far has named."""
+        if isinstance(x, ModuleType):
+            holders = [vars(x)] if mentions.is_users(x.__name__) else []
+        elif isinstance(x, type):
+            holders = [vars(base) for base in mentions.users_classes(x)]  # type: ignore[misc]
+        elif isinstance(x, SimpleNamespace | argparse.Namespace):
+            holders = [vars(x)]
+        elif mentions.is_users(type(x).__module__) and not is_array(x):
+            return self._instance_attributes(x, mentions.with_methods(type(x), names))  # type: ignore[arg-type]
+        else:
+            return (), names
+        fresh = self._fresh(x, names)
+        found = [self._entries(held, [name for name in fresh if name in held]) for held in holders]
+        return [entry for entries in found for entry in entries], names
+
+    def _instance_attributes(
+        self, x: Any, names: frozenset[str]
+    ) -> tuple[Children, frozenset[str]]:
+        fresh = self._fresh(x, names)
+        entries: list[tuple[Any, Any]] = [("class", type(x))] if fresh else []
+        if split(x) is None:
+            own = getattr(x, "__dict__", {})
+            entries += self._entries(own, [n for n in fresh if n in own or hasattr(type(x), n)])
+            for name in filter(slot_names(type(x)).__contains__, fresh):  # type: ignore[arg-type]
+                entries.append((name, self.snapshot.get(functools.partial(getattr, x, name, None))))
+        return entries, names
+
+    def _fresh(self, x: Any, names: frozenset[str]) -> list[str]:
+        """Those of `names` that have not been looked up in `x` before."""
+        before = self._looked_up.get(id(x), _NO_NAMES)
+        if names is before or names <= before:
+            return []
+        self._looked_up[id(x)] = names | before if before else names
+        return sorted(name for name in names - before if name == "__call__" or name[:2] != "__")
+
+    def _entries(self, holder: Any, names: Iterable[str]) -> list[tuple[str, Any]]:
+        values = {n: self.snapshot.get(functools.partial(holder.get, n, _ABSENT)) for n in names}
+        return [
+            (name, value.fget if isinstance(value, property) else getattr(value, "__func__", value))
+            if isinstance(value, property | staticmethod | classmethod)
+            else (name, value)
+            for name, value in values.items()
+            if value is not _ABSENT
+        ]
+
+
+def label(origins: list[tuple[int, Any]], position: int) -> str:
+    """The way by which a watch came to the object at `position`."""
+    keys = []
+    while position >= 0:
+        position, key = origins[position]
+        keys.append(str(key))
+    return ".".join(filter(None, reversed(keys))) or "the function"
+
+
+def token_text(token: Any) -> str:
+    """A token, for a message."""
+    kind, value, *_ = token
+    if kind == "again":
+        return "a tie"
+    if isinstance(value, Same):
+        return type_text(value.target) if is_array(value.target) else value_text(value.target)
+    if kind is float:
+        return value
+    if isinstance(value, range):
+        return f"a {kind.__name__} of {len(value)}"
+    return value_text(value) if kind in SCALARS else f"a {kind.__name__}"

@@ -1,0 +1,26 @@
+"""Copying a tree with each array converted, which both moves and casts do."""
+
+from collections.abc import Callable
+from typing import Any
+
+from fluxlet.core import Handle
+from fluxlet.core.arrays import is_array
+from fluxlet.core.mapping import map_leaves
+from fluxlet.tree import Visit, walk
+
+
+def converted(tree: Any, convert: Callable[[Any, Any], Any]) -> Any:
+    """A new tree with `convert(array, handle or None)` for each array, random state included.
+
+    Anything that loads batches, as a `DataLoader` does, will convert each batch in turn.
+    """
+
+    def replacement(visit: Visit) -> Any:
+        node = visit.node
+        if isinstance(node, Handle):
+            return node.base._like(convert(node.base.value, node.base))
+        if hasattr(type(node), "_with_move"):
+            return node._with_move(lambda batch: converted(batch, convert))
+        return convert(node, None) if is_array(node) else node
+
+    return map_leaves(replacement, walk(tree))

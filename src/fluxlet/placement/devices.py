@@ -1,0 +1,62 @@
+"""Copies of a tree on another device."""
+
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+
+from fluxlet.core.handle import checked_sharding, moved_to
+from fluxlet.core.watch import HOST_GENERATORS
+from fluxlet.placement.backend import gpu_device
+from fluxlet.placement.conversion import converted
+from fluxlet.placement.precision import in_precision
+from fluxlet.tree import walk
+
+Tree = TypeVar("Tree")
+
+_WIDE = (np.float64, np.complex128)
+
+
+def to_device(tree: Tree, device: jax.Device | Sharding) -> Tree:
+    """A new tree on `device`, which is one of `jax.devices()` or a sharding.
+
+    Ties, flags and random state carry over, arrays that are there already are not copied, and
+    gradients flow through the move. Given a `DataLoader`, this returns one that moves each batch.
+    """
+    return _moved(tree, device, narrow=False)
+
+
+def cpu(tree: Tree) -> Tree:
+    """A new tree on the CPU; see `fl.to_device`."""
+    return to_device(tree, jax.local_devices(backend="cpu")[0])
+
+
+def gpu(tree: Tree, *, keep_dtype: bool = False) -> Tree:
+    """A new tree on the GPU, with float64 narrowed to float32 unless `keep_dtype`.
+
+    With no GPU this returns `tree` itself, and logs a notice once. See `fl.to_device`.
+    """
+    device = gpu_device()
+    return tree if device is None else _moved(tree, device, narrow=not keep_dtype, to_gpu=True)
+
+
+def _moved(tree: Any, device: Any, *, narrow: bool, to_gpu: bool = False) -> Any:
+    if to_gpu or any(each.platform != "cpu" for each in checked_sharding(device).device_set):
+        _refuse_host_generators(tree)
+
+    def move(array: Any, handle: Any) -> Any:
+        if array.dtype in _WIDE and (narrow or to_gpu):
+            array = in_precision(array, np.float32 if narrow else np.float64)
+        return moved_to(array, device)
+
+    return converted(tree, move)
+
+
+def _refuse_host_generators(tree: Any) -> None:
+    for visit in walk(tree):
+        if isinstance(visit.node, HOST_GENERATORS):
+            raise TypeError(
+                f"The {type(visit.node).__name__} at {visit.place} cannot move to a GPU. "
+                "Draw with jax.random and fl.next_key() instead."
+            )

@@ -1,0 +1,224 @@
+"""One level of a tree: which objects have children, and how to put them back."""
+
+import collections
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+
+class Parts(NamedTuple):
+    """A node taken apart. `build(values)` makes a node like it around other values."""
+
+    keys: Sequence[Any]
+    values: Sequence[Any]
+    build: Callable[[Sequence[Any]], Any]
+    rest: Sequence[Any] = ()
+    """Whatever else `build` puts in the new node."""
+
+
+Splitter = Callable[[Any], Parts]
+
+_splitters: dict[type, Splitter] = {}
+_trainable_names: dict[type, Callable[[Any], Iterable[str]]] = {}
+
+
+def split(x: Any) -> Parts | None:
+    """The parts of `x`, or None for a leaf."""
+    splitter = _splitter_of(type(x))  # type: ignore[arg-type]
+    return splitter(x) if splitter else None
+
+
+def split_trainable(x: Any) -> Parts | None:
+    """The parts of `x` that may train. They do not suffice to build it again."""
+    parts = split(x)
+    choose = parts and _inherited(_trainable_names, type(x))
+    if parts is None or not choose or (names := choose(x)) is None:
+        return parts
+    chosen = _checked_names(names, parts.keys, f"{type(x).__name__}'s trainable")
+    kept = [pair for pair in zip(parts.keys, parts.values, strict=True) if pair[0] in chosen]
+    return parts._replace(keys=[key for key, _ in kept], values=[value for _, value in kept])
+
+
+def isleaf(x: Any) -> bool:
+    """Whether `x` is a leaf: an array, a handle, a number, a function, any unregistered object."""
+    return _splitter_of(type(x)) is None  # type: ignore[arg-type]
+
+
+def functor(x: Any) -> tuple[Any, Callable[[Any], Any]]:
+    """The children of `x`, and a function that builds a node like `x` around other children.
+
+    The children of a list or plain tuple are a list or tuple, those of any other node a dict, and
+    those of a leaf `()`.
+
+    ```pycon
+    >>> children, rebuild = fl.functor(nn.Dense(2, 3))
+    >>> rebuild(children).weight is children["weight"]
+    True
+
+    ```
+    """
+    parts = split(x)
+    if parts is None:
+        return (), lambda children: x
+
+    def rebuild(children: Any) -> Any:
+        named = isinstance(children, Mapping)
+        if len(children) != len(parts.keys) or (named and set(children) != set(parts.keys)):
+            given = list(children) if named else f"{len(children)} children"
+            raise ValueError(f"This {type(x).__name__} needs {list(parts.keys)}; got {given}.")
+        return parts.build([children[key] for key in parts.keys] if named else list(children))
+
+    return _children(x, parts), rebuild
+
+
+def trainable(x: Any) -> Any:
+    """Those children of `x` that may train, in the form that `functor` gives them."""
+    parts = split_trainable(x)
+    return () if parts is None else _children(x, parts)
+
+
+def register(
+    cls: type | None = None,
+    fields: Iterable[str] | None = None,
+    trainable: Iterable[str] | Callable[[Any], Iterable[str]] | None = None,
+) -> Any:
+    """Make `cls` and its subclasses tree nodes, and return it. Also works as a decorator.
+
+    Args:
+        cls: A class whose instances can be rebuilt by setting their attributes.
+        fields: The attributes that are children; by default, all. The others are carried over.
+        trainable: The children that may train, or a function of the instance that names them.
+
+    ```pycon
+    >>> @fl.register(trainable=["scale"])
+    ... class Affine:
+    ...     def __init__(self):
+    ...         self.scale, self.shift = fl.Param(1.0), fl.Param(0.0)
+    >>> fl.params(Affine()).paths
+    ('scale',)
+
+    ```
+    """
+    if cls is None:
+        return functools.partial(register, fields=fields, trainable=trainable)
+    if not isinstance(cls, type):
+        raise TypeError(f"register takes a class; got an instance of {type(cls).__name__}.")
+    names = None if fields is None else _checked_names(fields, None, "fields")
+    if trainable is None or callable(trainable):
+        choose = trainable
+    else:
+        chosen = _checked_names(trainable, names, "trainable")
+        choose = lambda _: chosen  # noqa: E731
+    register_splitter(cls, functools.partial(split_object, fields=names), choose)
+    return cls
+
+
+def register_splitter(cls: type, splitter: Splitter, trainable: Any = None) -> None:
+    """Make `cls` a node that `splitter` takes apart; `trainable(x)` gives names, or None."""
+    _splitters[cls] = splitter
+    _trainable_names[cls] = trainable
+    _splitter_of.cache_clear()
+
+
+def split_object(x: Any, fields: Sequence[str] | None = None, hidden: Sequence[str] = ()) -> Parts:
+    """The parts of an object whose children are its `fields`, or all attributes not `hidden`."""
+    cls, rest = type(x), attributes(x)
+    keys = fields if fields is not None else [name for name in rest if name not in hidden]
+    if fields is not None:
+        _checked_names(fields, rest, f"{cls.__name__}'s fields")
+    values = [rest.pop(key) for key in keys]
+
+    def build(values: Sequence[Any]) -> Any:
+        new: Any = cls.__new__(cls)  # type: ignore[call-overload]
+        for name, value in (*zip(keys, values, strict=True), *rest.items()):
+            object.__setattr__(new, name, value)
+        return new
+
+    return Parts(keys, values, build, [item for pair in rest.items() for item in pair])
+
+
+def attributes(x: Any) -> dict[str, Any]:
+    """A new dict of the instance attributes of `x`, those in slots included."""
+    slots = {name: getattr(x, name) for name in slot_names(type(x)) if hasattr(x, name)}  # type: ignore[arg-type]
+    return slots | getattr(x, "__dict__", {})
+
+
+@functools.lru_cache(maxsize=4096)
+def slot_names(cls: type) -> tuple[str, ...]:
+    """The attributes that instances of `cls` keep outside their `__dict__`."""
+    owners = [vars(base) for base in reversed(cls.__mro__) if "__slots__" in vars(base)]
+    member = type(functools.partial.func)
+    return tuple(name for owner in owners for name in owner if type(owner[name]) is member)
+
+
+@functools.lru_cache(maxsize=4096)
+def _splitter_of(cls: type) -> Splitter | None:
+    if registered := _inherited(_splitters, cls):
+        return registered
+    if cls in (list, tuple):
+        return lambda x: Parts(range(len(x)), x, cls)
+    if issubclass(cls, tuple) and hasattr(cls, "_fields"):
+        return lambda x: Parts(x._fields, x, x.__class__._make)
+    if cls is dict:
+        return _split_dict
+    if issubclass(cls, dict | collections.UserDict | list | collections.deque):
+        return _split_collection
+    if dataclasses.is_dataclass(cls):
+        return split_object
+    if cls is not type(None) and jax.tree_util.is_tree_node(cls):
+        return _split_pytree
+    return None
+
+
+def _inherited(table: Mapping[type, Any], cls: type) -> Any:
+    return next((table[base] for base in cls.__mro__ if base in table), None)
+
+
+def _split_dict(x: dict) -> Parts:
+    keys = list(x)
+    return Parts(keys, list(x.values()), lambda values: dict(zip(keys, values, strict=True)))
+
+
+def _split_collection(x: Any) -> Parts:
+    """A subclass of dict or list is copied, so that it keeps its type and its settings."""
+    named = isinstance(x, Mapping)
+    keys = list(x) if named else range(len(x))
+    empty = copy.copy(x)
+    empty.clear()
+
+    def build(values: Sequence[Any]) -> Any:
+        new = copy.copy(empty)
+        if named:
+            for key, value in zip(keys, values, strict=True):
+                new[key] = value
+        else:
+            new.extend(values)
+        return new
+
+    return Parts(keys, [x[key] for key in keys] if named else list(x), build)
+
+
+def _split_pytree(x: Any) -> Parts:
+    pairs, structure = jax.tree.flatten_with_path(x, is_leaf=lambda child: child is not x)
+    keys = [jax.tree_util.keystr(path, simple=True) for path, _ in pairs]
+    return Parts(keys, [value for _, value in pairs], structure.unflatten, [structure])
+
+
+def _children(x: Any, parts: Parts) -> Any:
+    if isinstance(parts.keys, range):
+        return tuple(parts.values) if isinstance(x, tuple) else list(parts.values)
+    return dict(zip(parts.keys, parts.values, strict=True))
+
+
+def _checked_names(names: Iterable[str], known: Any, title: str) -> tuple[str, ...]:
+    names = (names,) if isinstance(names, str) else tuple(names)
+    for name in names:
+        if not isinstance(name, str):
+            raise TypeError(f"{title} must be attribute names; got a {type(name).__name__}.")
+        if known is not None and name not in known:
+            raise ValueError(f"{title} names {name!r}, which is not among {list(known)}.")
+    return names
