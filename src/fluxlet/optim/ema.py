@@ -1,0 +1,93 @@
+"""An exponential moving average of a model's weights."""
+
+import copy
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from fluxlet.core import Buffer, Jit, Names, Param, RandomStream, as_array, eagerly
+from fluxlet.optim.ranges import Range
+from fluxlet.optim.slots import place_beside, working_dtype
+
+_DECAY = Range("from 0 to 1", lambda x: 0 <= x <= 1)
+
+
+class EMA:
+    """Keeps `.model`, a copy of `model` whose Params follow the original's slowly.
+
+    Each `update()` moves them `1 - decay` of the way, and copies Buffers such as running
+    statistics. `decay` can be set at any time, and nothing is compiled again.
+
+    ```pycon
+    >>> w = fl.Param(np.float32([0]))
+    >>> average = optim.EMA([w], 0.75)
+    >>> w.set_value(np.float32([8]))
+    >>> average.update()
+    >>> average.model[0].value.tolist()
+    [2.0]
+
+    ```
+    """
+
+    def __init__(self, model: Any, decay: float = 0.999) -> None:
+        self._share = Buffer(as_array(np.zeros(()), np.float32))
+        self.decay = decay
+        self.model = copy.deepcopy(model)
+        copies = Names(self.model).handles
+        self._pairs = [
+            (handle.base, copies[path].base)
+            for path, handle in Names(model).handles.items()
+            if not isinstance(handle, RandomStream)
+        ]
+        if not self._pairs:
+            raise ValueError(f"the {type(model).__name__} has no Param to average")
+        # Half precision would round a step of 0.1% away.
+        self._sums = {
+            average: Buffer(as_array(average).astype(np.float32))
+            for _, average in self._pairs
+            if _is_averaged(average) and working_dtype(average) != average.dtype
+        }
+        self.__setstate__({})
+
+    @property
+    def decay(self) -> float:
+        """The part of the average that an update keeps."""
+        return self._decay
+
+    @decay.setter
+    def decay(self, decay: float) -> None:
+        _DECAY.check(decay, "EMA's decay")
+        self._decay = float(decay)
+        self._share.set_value(np.float32(1 - self._decay))
+
+    def update(self) -> None:
+        """Take the model's current weights into the average. Call it after each step."""
+        self._update()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_update"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._update = Jit(self._average, name="EMA.update")
+        for average, precise in self._sums.items():
+            average.mirror(precise)
+
+    def _average(self) -> None:
+        with eagerly():
+            place_beside(self._share, self._pairs[0][0], whole=True)
+            for original, average in self._pairs:
+                place_beside(average, original)
+                place_beside(self._sums.get(average, average), original)
+        for original, average in self._pairs:
+            new, precise = original.detach(), self._sums.get(average, average)
+            if _is_averaged(average):
+                old = precise.detach()
+                new = old + as_array(self._share) * (new.astype(old.dtype) - old)
+            average.set_value(new)
+            precise.set_value(new)
+
+
+def _is_averaged(handle: Any) -> bool:
+    return isinstance(handle, Param) and jnp.issubdtype(handle.dtype, jnp.inexact)

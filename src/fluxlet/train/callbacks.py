@@ -1,0 +1,235 @@
+"""Code that `Trainer.fit` calls after each step or epoch."""
+
+import csv
+import math
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fluxlet.core import load_state, state
+from fluxlet.optim.ranges import COUNT, NON_NEGATIVE, Range
+
+if TYPE_CHECKING:
+    from fluxlet.train.trainer import Trainer
+
+__all__ = ["CSVLogger", "Callback", "EarlyStopping", "ReduceOnPlateau", "TensorBoard"]
+
+_HIGHER_IS_BETTER = ("acc", "auc", "f1", "iou", "precision", "recall", "score")
+_SHRINKING = Range("above 0 and below 1", lambda x: 0 < x < 1)
+
+
+class Callback:
+    """The base of all callbacks: override the methods that you need.
+
+    `metrics` maps `"loss"` and the loss function's metrics to Python floats. Any method may call
+    `trainer.stop()` or adjust `trainer.optimizer`. With several processes, callbacks run in each,
+    on the same metrics; write files only where `trainer.is_main`.
+
+    ```pycon
+    >>> class StopWhenGood(fl.callbacks.Callback):
+    ...     def on_epoch(self, trainer, metrics):
+    ...         if metrics["loss"] < 0.01:
+    ...             trainer.stop()
+
+    ```
+    """
+
+    def on_step(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
+        """Called after each step, with that batch's metrics."""
+
+    def on_epoch(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
+        """Called after each epoch, with its means and, under `val_` names, the validation's."""
+
+    def on_resume(self, trainer: "Trainer") -> None:
+        """Called when `fit` takes up a run from its checkpoint, after `load_state_dict`."""
+
+    def on_end(self, trainer: "Trainer") -> None:
+        """Called when `fit` returns or raises."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint keeps: numbers, strings and arrays, in lists and dicts."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take up what `state_dict` gave. By default, each entry becomes an attribute."""
+        vars(self).update(state)
+
+
+class _Plateau(Callback):
+    """Watches one metric for `patience` epochs in a row without improvement."""
+
+    def __init__(
+        self, monitor: str | None, patience: int, min_delta: float, mode: str | None
+    ) -> None:
+        if not isinstance(monitor, str | None):
+            raise TypeError(f"monitor must be the name of a metric, got {monitor!r}")
+        if mode not in (None, "min", "max"):
+            raise ValueError(f"mode must be 'min' or 'max', got {mode!r}")
+        COUNT.check(patience or 1, "patience")
+        NON_NEGATIVE.check(min_delta, "min_delta")
+        higher = any(word in (monitor or "").lower() for word in _HIGHER_IS_BETTER)
+        self.monitor, self.patience, self.min_delta = monitor, patience, min_delta
+        self.mode = mode or ("max" if higher and "loss" not in str(monitor) else "min")
+        self.best = math.inf if self.mode == "min" else -math.inf
+        self.waited = 0
+
+    def on_epoch(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
+        name = self.monitor or ("val_loss" if "val_loss" in metrics else "loss")
+        if name not in metrics:
+            raise ValueError(
+                f"{type(self).__name__} watches {name!r}, but the metrics are {list(metrics)}; "
+                "the val_ ones need fit(validation=...)"
+            )
+        gain = self.best - metrics[name] if self.mode == "min" else metrics[name] - self.best
+        if gain > self.min_delta:
+            self.best, self.waited = metrics[name], 0
+            self._on_best(trainer)
+            return
+        self.waited += 1
+        if self.waited >= self.patience:
+            self.waited = 0
+            self._on_plateau(trainer)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self.best, "waited": self.waited}
+
+    def _on_best(self, trainer: "Trainer") -> None:
+        pass
+
+    def _on_plateau(self, trainer: "Trainer") -> None:
+        raise NotImplementedError
+
+
+class EarlyStopping(_Plateau):
+    """Stops training after `patience` epochs in a row that do not improve on the best.
+
+    Args:
+        monitor: The metric to watch; by default `val_loss`, or `loss` without validation.
+        patience: How many epochs to wait.
+        min_delta: An improvement counts only if it is larger than this.
+        mode: `"min"` or `"max"`. By default `"max"` for a name that has acc, auc, f1, iou,
+            precision, recall or score in it, and `"min"` for any other.
+        restore_best: On stopping, put back the model's state from the best epoch.
+    """
+
+    def __init__(
+        self,
+        monitor: str | None = None,
+        patience: int = 3,
+        *,
+        min_delta: float = 0.0,
+        mode: str | None = None,
+        restore_best: bool = False,
+    ) -> None:
+        super().__init__(monitor, patience, min_delta, mode)
+        self.restore_best = restore_best
+        self.best_state: dict[str, Any] = {}
+        self.stopped_at: int | None = None
+
+    def on_resume(self, trainer: "Trainer") -> None:
+        if self.stopped_at == trainer.steps:
+            trainer.stop()
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"best_state": self.best_state, "stopped_at": self.stopped_at}
+
+    def _on_best(self, trainer: "Trainer") -> None:
+        if self.restore_best:
+            self.best_state = dict(state(trainer.model))
+
+    def _on_plateau(self, trainer: "Trainer") -> None:
+        if self.best_state:
+            load_state(trainer.model, self.best_state)
+        self.stopped_at = trainer.steps
+        trainer.stop()
+
+
+class ReduceOnPlateau(_Plateau):
+    """Multiplies every learning rate by `factor` after `patience` epochs without improvement.
+
+    No constant rate is taken below `min_lr`. The other arguments are `EarlyStopping`'s.
+    """
+
+    def __init__(
+        self,
+        monitor: str | None = None,
+        patience: int = 2,
+        *,
+        factor: float = 0.1,
+        min_lr: float = 0.0,
+        min_delta: float = 0.0,
+        mode: str | None = None,
+    ) -> None:
+        super().__init__(monitor, patience, min_delta, mode)
+        _SHRINKING.check(factor, "factor")
+        NON_NEGATIVE.check(min_lr, "min_lr")
+        self.factor, self.min_lr = factor, min_lr
+
+    def _on_plateau(self, trainer: "Trainer") -> None:
+        trainer.optimizer.scale_lr(self.factor, minimum=self.min_lr)
+
+
+class CSVLogger(Callback):
+    """Keeps the Trainer's history in a CSV file, one row for each epoch.
+
+    The file is replaced whole, so a resumed run neither repeats nor loses a row.
+    """
+
+    def __init__(self, path: str | os.PathLike) -> None:
+        self.path = Path(path)
+
+    def on_epoch(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
+        if not trainer.is_main:
+            return
+        names = trainer.history.keys()
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        partial = self.path.with_name(self.path.name + ".partial")
+        with partial.open("w", newline="", encoding="utf-8") as file:
+            writer = csv.writer(file)
+            writer.writerow(["epoch", *map(_as_text, names)])
+            for epoch, row in enumerate(trainer.history, 1):
+                writer.writerow([epoch, *(row.get(name, "") for name in names)])
+        partial.replace(self.path)
+
+
+def _as_text(cell: str) -> str:
+    """`cell`, quoted if a spreadsheet would run it as a formula."""
+    return "'" + cell if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+
+class TensorBoard(Callback):
+    """Writes TensorBoard logs under `directory`. It needs `pip install 'fluxlet[tensorboard]'`.
+
+    Each epoch's metrics go under `epoch/`; those of one step in `every`, and the learning rate,
+    under `step/`. Both are plotted against the step.
+    """
+
+    def __init__(self, directory: str | os.PathLike, every: int = 10) -> None:
+        try:
+            from tensorboardX import SummaryWriter
+        except ImportError as error:
+            message = "TensorBoard logs need tensorboardX: pip install 'fluxlet[tensorboard]'"
+            raise ImportError(message) from error
+        COUNT.check(every, "every")
+        self.directory, self.every = os.fspath(directory), every
+        self._open, self._writer = SummaryWriter, None
+
+    def on_step(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
+        if trainer.steps % self.every == 0:
+            lr = getattr(trainer.optimizer, "lr", None)
+            self._write(trainer, "step", metrics if lr is None else {"lr": lr} | metrics)
+
+    def on_epoch(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
+        self._write(trainer, "epoch", metrics).flush()
+
+    def on_end(self, trainer: "Trainer") -> None:
+        if self._writer is not None:
+            self._writer.close()
+            self._writer = None
+
+    def _write(self, trainer: "Trainer", prefix: str, metrics: dict[str, float]) -> Any:
+        writer = self._writer or self._open(self.directory, write_to_disk=trainer.is_main)
+        self._writer = writer
+        for name, value in metrics.items():
+            writer.add_scalar(f"{prefix}/{name}", value, trainer.steps)
+        return writer

@@ -1,0 +1,73 @@
+"""Joining several processes, on one machine or many, into one training run."""
+
+import os
+from collections.abc import Sequence
+
+import jax
+
+from fluxlet.data.checks import checked_count
+
+__all__ = ["init"]
+
+
+def init(
+    coordinator_address: str | None = None,
+    num_processes: int | None = None,
+    process_id: int | None = None,
+    *,
+    local_device_ids: int | Sequence[int] | None = None,
+    coordinator_bind_address: str | None = None,
+    initialization_timeout: int = 300,
+    heartbeat_timeout_seconds: int = 30,
+) -> None:
+    """Join the other processes. Call it first, before any array or model is made.
+
+    Afterwards `Trainer(..., devices="all")` trains on the devices of all of them. Under SLURM or
+    Open MPI no argument is needed. The coordinator has no authentication: use a trusted network.
+
+    Args:
+        coordinator_address: `"host:port"`, where process 0 listens.
+        num_processes: How many there are.
+        process_id: Which this is, from 0.
+        local_device_ids: The GPUs of this machine that this process uses.
+        coordinator_bind_address: Where process 0 listens, if the others know it by another address.
+            By default it listens only on `coordinator_address`; when that is found from the
+            cluster's settings, on every interface.
+        initialization_timeout: Seconds to wait for all to arrive.
+        heartbeat_timeout_seconds: The others stop with an error about this long after one dies.
+    """
+    address = coordinator_address or os.environ.get("JAX_COORDINATOR_ADDRESS")
+    if address is not None:
+        _check_address(address)
+    if num_processes is not None:
+        num_processes = checked_count(num_processes, "num_processes", least=1)
+    if process_id is not None:
+        process_id = checked_count(process_id, "process_id", least=0)
+    bind = coordinator_bind_address or os.environ.get("JAX_COORDINATOR_BIND_ADDRESS") or address
+    # JAX's preemption service swallows SIGTERM, which must end a run that can resume anyway.
+    jax.config.update("jax_enable_preemption_service", False)
+    try:
+        jax.distributed.initialize(
+            address,
+            num_processes,
+            process_id,
+            local_device_ids,
+            initialization_timeout=initialization_timeout,
+            heartbeat_timeout_seconds=heartbeat_timeout_seconds,
+            shutdown_timeout_seconds=initialization_timeout,
+            coordinator_bind_address=bind,
+        )
+    except ValueError as error:
+        error.add_note(
+            "Outside SLURM and Open MPI, call fl.distributed.init('host:port', count, rank)."
+        )
+        raise
+
+
+def _check_address(address: object) -> None:
+    wanted = f"coordinator_address must be 'host:port', such as '10.0.0.1:9000'; got {address!r}"
+    if not isinstance(address, str):
+        raise TypeError(wanted)
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal() or not 0 < int(port) < 65536:
+        raise ValueError(wanted)

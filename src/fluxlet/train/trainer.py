@@ -1,0 +1,234 @@
+"""The Trainer."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
+from typing import Any
+
+import jax
+import numpy as np
+
+from fluxlet.data.batches import ready_for_jax
+from fluxlet.optim import Optimizer, Rule
+from fluxlet.optim.rule import checked_rule
+from fluxlet.train import saving
+from fluxlet.train.batches import Arguments, check_loader
+from fluxlet.train.callbacks import Callback
+from fluxlet.train.fitting import Fit
+from fluxlet.train.guard import PATIENCE
+from fluxlet.train.history import History
+from fluxlet.train.journal import Journal
+from fluxlet.train.layout import Layout
+from fluxlet.train.progress import Means
+from fluxlet.train.sharding import new_layout
+from fluxlet.train.step import Outcome, Step, compute_dtype
+
+
+class Trainer:
+    """Trains `model` in place, with one compiled program for forward, backward and update.
+
+    Args:
+        model: Any tree that holds Params.
+        loss: `loss(model, *batch)` returns a scalar, or `(scalar, metrics)` with a dict of scalars.
+        rule: How to update, such as `optim.Adam(1e-3)`.
+        precision: `"bf16"` or `"f16"` computes in half precision, on float32 weights and moments.
+        devices: A list of JAX devices, or `"all"`, to split each batch over.
+        shard: `"params"` also splits the weights and the optimiser's state over `devices`.
+
+    ```pycon
+    >>> x = np.linspace(-1, 1, 64, dtype=np.float32)[:, None]
+    >>> loader = data.DataLoader((x, 3 * x + 1), batch_size=16, shuffle=True)
+    >>> loss = lambda model, x, y: losses.mse(model(x), y)
+    >>> trainer = fl.Trainer(nn.Dense(1, 1), loss, optim.Descent(0.5))
+    >>> history = trainer.fit(loader, epochs=5, progress=False)
+    >>> trainer.steps, trainer.evaluate(loader)["loss"] < 1e-4
+    (20, True)
+
+    ```
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        loss: Callable[..., Any],
+        rule: Rule,
+        *,
+        precision: str | None = None,
+        devices: Sequence[jax.Device] | str | None = None,
+        shard: str = "data",
+    ) -> None:
+        if not callable(loss):
+            raise TypeError(f"loss must be a function of (model, *batch), got {loss!r}")
+        checked_rule(rule, "the Trainer's third argument")
+        dtype, self._layout = compute_dtype(precision), new_layout(devices, shard)
+        self._layout.place(model)
+        self._step = Step(model, loss, Optimizer(rule, model), dtype, self._layout)
+        self._steps: int | None = 0  # None when only the device knows.
+        self._journal = Journal()
+        self._fit: Fit | None = None
+        self._training = False  # Whether `_fit` is past taking up its checkpoint.
+        self._asked = 0  # The epochs that this script's calls to `fit` have asked for.
+        self._just_loaded = False  # Whether the next `fit` goes on from a loaded position.
+        self._replaying: Any = None  # The checkpoint whose work `fit` is skipping.
+        self._written: set[str] = set()
+
+    @property
+    def model(self) -> Any:
+        """The model being trained: the very object that was given."""
+        return self._step.model
+
+    @property
+    def optimizer(self) -> Optimizer:
+        """The optimiser, whose `adjust` and `scale_lr` change the next step."""
+        return self._step.optimizer
+
+    @property
+    def steps(self) -> int:
+        """The steps so far, skipped ones included."""
+        if self._steps is None:
+            self._steps = self._step.guard.counts().steps
+        return self._steps
+
+    @property
+    def skipped(self) -> int:
+        """The steps that changed nothing, because their loss or a gradient was not finite."""
+        return self._step.guard.counts().skipped
+
+    @property
+    def compilations(self) -> int:
+        """How often the training step has been compiled."""
+        return self._step.train.compilations
+
+    @property
+    def loss_scale(self) -> float:
+        """What the loss is multiplied by for the backward pass: 1 unless the precision is f16."""
+        scale = self._step.scale
+        return 1.0 if scale is None else float(np.asarray(scale.state.value)[0])
+
+    @property
+    def history(self) -> History:
+        """The metrics of every epoch so far, over all calls to `fit`."""
+        return self._journal.history(with_unfinished=not self._training)
+
+    @property
+    def is_main(self) -> bool:
+        """Whether this is the process that shows progress and writes files."""
+        return self._layout.is_main
+
+    def step(self, *batch: Any) -> jax.Array:
+        """Train on one batch, and return its loss without waiting for it.
+
+        A step whose loss or gradient is not finite changes no weight, moment or statistic, and is
+        counted in `skipped`. A run of 50 to 100 of them raises `FloatingPointError`.
+        Across several processes, each passes its own part of the batch.
+        """
+        for argument in batch:
+            if type(argument) not in _plain_types and not _is_plain(argument):
+                batch = ready_for_jax(batch)
+                break
+        if type(self._layout) is not Layout:
+            _, batch = self._layout.put(ready_for_jax(batch))
+        return self._advance(batch)[0]
+
+    def fit(
+        self,
+        loader: Iterable[Any],
+        epochs: int = 1,
+        *,
+        validation: Iterable[Any] | None = None,
+        callbacks: Iterable[Callback] = (),
+        checkpoint: str | os.PathLike | None = None,
+        checkpoint_every: int | None = None,
+        progress: bool = True,
+    ) -> History:
+        """Train for `epochs` more passes over `loader`, and return the whole history.
+
+        Args:
+            loader: A `DataLoader`, or any iterable of batches that can be read again. A tuple or
+                list is unpacked into the loss's arguments, and anything else is one argument.
+            epochs: The number of passes.
+            validation: Batches to `evaluate` after each epoch, as `val_loss` and so on.
+            callbacks: Objects of `fl.callbacks.Callback`.
+            checkpoint: A file to save to after each epoch. A new Trainer that finds it loads it and
+                skips the work that it records, so running a script again finishes it.
+            checkpoint_every: Also save whenever `steps` is a multiple of this.
+            progress: Show a bar with the mean metrics and the samples trained each second.
+        """
+        if self._fit is not None:
+            raise RuntimeError("fit is already running; a callback cannot call it again")
+        options = (validation, callbacks, checkpoint, checkpoint_every, progress)
+        self._fit = Fit(self, loader, epochs, *options)
+        try:
+            self._fit.run()
+        finally:
+            self._fit = None
+        return self.history
+
+    def stop(self) -> None:
+        """Make the running `fit` return after its current step or epoch, checkpoint saved."""
+        if self._fit is not None:
+            self._fit.stopped = True
+
+    def evaluate(self, loader: Iterable[Any]) -> dict[str, float]:
+        """The mean `"loss"` and metrics over `loader`, in test mode, weighted by batch size."""
+        check_loader(loader, "the loader", 1)
+        if not (self._fit and self._journal.batches and loader is self._fit.loader):
+            self._layout.align(loader)
+        means = Means(finite_only=False)
+        with closing(self._layout.batches(loader)) as batches:
+            for size, batch in batches:
+                loss, metrics = self._layout.call(self._step.evaluate, *batch)
+                means.add({"loss": loss} | metrics, size)
+        if not (result := means.result()):
+            raise ValueError("the loader gave no batches to evaluate")
+        return result
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Write the model and all that continuing exactly needs to one safetensors file.
+
+        The write is atomic. `fl.load` reads just the model out of it. Across several processes,
+        all must call it.
+        """
+        if self._fit is not None and self._training:
+            self._fit.note()
+        saving.save(path, self._step, self._journal)
+        self._written.add(saving.full_path(path))
+
+    def load(self, path: str | os.PathLike) -> None:
+        """Become the Trainer that was saved at `path`, or raise and change nothing.
+
+        The next `fit` takes up its loader's position and its callbacks' state. If the file stops
+        mid-epoch, the rest of that epoch is the first of its `epochs`.
+        """
+        if self._training:
+            raise RuntimeError("a callback cannot load a Trainer; fl.load restores the model alone")
+        self._steps = None
+        self._journal = saving.load(path, self._step)
+        self._asked, self._just_loaded, self._replaying = self._journal.spent, True, None
+
+    def __repr__(self) -> str:
+        return f"Trainer({type(self.model).__name__}, {self.optimizer!r}, steps={self.steps})"
+
+    def _advance(self, batch: Arguments) -> Outcome:
+        steps = self._steps if self._steps is not None else self.steps
+        self._steps = None  # In case Ctrl-C comes between the step and our count of it.
+        outcome = self._layout.call(self._step.train, *batch)
+        self._steps = steps + 1
+        if steps % PATIENCE == PATIENCE - 1:
+            self._step.guard.check()
+        return outcome
+
+    def _lower(self, *batch: Any, **options: Any) -> jax.stages.Lowered:
+        """The training step for `batch`, lowered but not run."""
+        _, placed = self._layout.put(ready_for_jax(batch))
+        return self._layout.call(lambda *b: self._step.train.lower(*b, **options), *placed)
+
+
+_plain_types: set[type] = {np.ndarray, float, int}
+
+
+def _is_plain(argument: Any) -> bool:
+    """Whether a step takes `argument` as it is. The answer is kept: `isinstance` is slow here."""
+    if plain := isinstance(argument, jax.Array):
+        _plain_types.add(type(argument))
+    return plain

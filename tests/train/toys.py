@@ -1,0 +1,46 @@
+"""Small models and data that the Trainer's tests share."""
+
+import numpy as np
+
+import fluxlet as fl
+from fluxlet import losses, nn, ops
+from tests.oracle import normal
+
+
+def examples(count, seed=0):
+    x = normal(count, 4, seed=seed)
+    return x, x[:, :3].argmax(axis=1).astype(np.int32)
+
+
+def classifier(dropout=0.0, seed=0):
+    fl.seed(seed)
+    layers = [nn.Dense(4, 8, bias=False), nn.BatchNorm(8, ops.relu), nn.Dense(8, 3)]
+    return nn.Chain(*layers, *[nn.Dropout(dropout)] * (dropout > 0))
+
+
+def loss(model, x, y):
+    logits = model(x)
+    return losses.cross_entropy(logits, y), {"accuracy": losses.accuracy(logits, y)}
+
+
+def mean_trainer(rule, start=0.0, **options):
+    """One weight, whose loss and gradient are the mean of the batch."""
+    w = fl.Param(np.float32(start))
+    return fl.Trainer(
+        {"w": w}, lambda m, x: (x * (1 + m["w"] - m["w"].detach())).mean(), rule, **options
+    )
+
+
+def snapshot(trainer):
+    """Every array of the model and the optimiser, as bytes."""
+    arrays = fl.state({"model": trainer.model, "optimizer": trainer.optimizer.state})
+    return {name: np.asarray(array).tobytes() for name, array in arrays.items()}
+
+
+class StopAt(fl.callbacks.Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step(self, trainer, metrics):
+        if trainer.steps == self.step:
+            trainer.stop()
