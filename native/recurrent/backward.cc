@@ -38,9 +38,10 @@ class Backward {
                       weight_ + panel * depth_ * kPanel, kPanel);
     });
     // The last turn, at step -1, carries the gradient into the first state.
-    run_turns(
-        call_.team, n_, kGates, n_.steps + 1, panels_,
-        [&](int64_t turn, Range examples, int64_t i) { step(n_.steps - 1 - turn, examples, i); });
+    run_turns(call_.team, n_, kGates, n_.steps + 1, panels_,
+              [&](int64_t turn, Range examples, Range panels) {
+                step(n_.steps - 1 - turn, examples, panels);
+              });
   }
 
  private:
@@ -55,41 +56,34 @@ class Backward {
     return {panel * kPanel, std::min(n_.units, (panel + 1) * kPanel)};
   }
 
-  void step(int64_t t, Range examples, int64_t panel) const {
-    const Range units = units_of(panel);
-    if (t >= 0) prefetch(t, examples, units);
-    if (t + 1 < n_.steps && n_.any_live(examples, t + 1)) {
+  void step(int64_t t, Range examples, Range panels) const {
+    const bool has_later = t + 1 < n_.steps && n_.any_live(examples, t + 1);
+    for (int64_t panel = panels.begin; has_later && panel < panels.end; ++panel) {
       const float* later = dhidden_ + (examples.begin * n_.steps + t + 1) * depth_;
-      float* dh = dh_ + examples.begin * n_.units + units.begin;
-      multiply(Product<Stride>{examples.size(),
-                               depth_,
-                               units.size(),
-                               later,
-                               {n_.steps * depth_},
-                               {1},
-                               weight_ + panel * depth_ * kPanel,
-                               kPanel,
-                               dh,
-                               {n_.units},
-                               true});
+      const float* b = weight_ + panel * depth_ * kPanel;
+      float* dh = dh_ + examples.begin * n_.units + panel * kPanel;
+      const int64_t columns = units_of(panel).size();
+      const Stride step = {n_.steps * depth_};
+      multiply(Product<Stride>{
+          examples.size(), depth_, columns, later, step, {1}, b, kPanel, dh, {n_.units}, true});
     }
+    const int64_t end = units_of(panels.end - 1).end;
     for (int64_t example = examples.begin; t >= 0 && example < examples.end; ++example) {
-      for (int64_t unit = units.begin; unit < units.end; unit += kLanes) update(t, example, unit);
+      for (int64_t unit = panels.begin * kPanel; unit < end; unit += kLanes) {
+        prefetch(t, std::min(example + kExamplesAhead, examples.end - 1), unit);
+        update(t, example, unit);
+      }
     }
   }
 
-  // The examples' rows lie far apart, and arrive while the product runs.
-  void prefetch(int64_t t, Range examples, Range units) const {
-    for (int64_t example = examples.begin; example < examples.end; ++example) {
-      const int64_t row = (example * n_.steps + t) * n_.units;
-      for (int64_t unit = units.begin; unit < units.end; unit += 16) {
-        for (int64_t g = 0; g < kGates; ++g) {
-          __builtin_prefetch(call_.input(1) + row * kGates + g * n_.units + unit, 0, 2);
-        }
-        if (t > 0) __builtin_prefetch(call_.input(3) + row - n_.units + unit, 0, 2);
-        if (call_.input(6)) __builtin_prefetch(call_.input(6) + row + unit, 0, 2);
-      }
+  FLUXLET_INLINE void prefetch(int64_t t, int64_t example, int64_t unit) const {
+    const int64_t row = (example * n_.steps + t) * n_.units;
+    for (int g = 0; g < kGates; ++g) {
+      __builtin_prefetch(call_.input(1) + row * kGates + g * n_.units + unit);
     }
+    __builtin_prefetch(call_.input(2) + row + unit);
+    if (t > 0) __builtin_prefetch(call_.input(3) + row - n_.units + unit);
+    if (call_.input(6)) __builtin_prefetch(call_.input(6) + row + unit);
   }
 
   FLUXLET_INLINE void update(int64_t t, int64_t example, int64_t unit) const {

@@ -32,7 +32,7 @@ class Forward {
     if (c_) std::copy_n(call_.input(3), n_.examples * n_.units, c_);
     share(call_.team, 4 * kGates * n_.units * panels_, panels_, [&](int64_t i) { pack_panel(i); });
     run_turns(call_.team, n_, kGates, n_.steps, panels_,
-              [&](int64_t t, Range examples, int64_t panel) { step(t, examples, panel); });
+              [&](int64_t t, Range examples, Range panels) { step(t, examples, panels); });
   }
 
  private:
@@ -51,33 +51,44 @@ class Forward {
     }
   }
 
-  void step(int64_t t, Range examples, int64_t panel) const {
-    const int64_t units = n_.units, unit = panel * kLanes;
-    Vec hidden[kBlockExamples][kGates];
-    if (n_.any_live(examples, t)) {
-      prefetch(t, examples, unit);
-      const int64_t step = t == 0 ? units : n_.steps * units;
-      const float* old_h = (t == 0 ? call_.input(2) : y_ + (t - 1) * units) + examples.begin * step;
-      const float* b = panel_at(panel);
-      float* sums = reinterpret_cast<float*>(hidden);
-      Product<Stride> p = {examples.size(), units, kWidth,  old_h, {step}, {1}, b,
-                           kWidth,          sums,  {kWidth}};
-      if (call_.input(5)) p.epilogue.bias = b + units * kWidth;
-      multiply(p);
+  // All products come first, so that each example's distant rows are then visited just once.
+  void step(int64_t t, Range examples, Range panels) const {
+    const int64_t units = n_.units, width = panels.size() * kWidth + 16;
+    const int64_t h_step = t == 0 ? units : n_.steps * units;
+    const float* old_h = (t == 0 ? call_.input(2) : y_ + (t - 1) * units) + examples.begin * h_step;
+    Scratch<> hidden(examples.size() * width);
+    for (int64_t i = 0; i < panels.size() && n_.any_live(examples, t); ++i) {
+      const float* b = panel_at(panels.begin + i);
+      const Epilogue bias = {call_.input(5) ? b + units * kWidth : nullptr};
+      multiply(Product<Stride>{examples.size(),
+                               units,
+                               kWidth,
+                               old_h,
+                               {h_step},
+                               {1},
+                               b,
+                               kWidth,
+                               hidden + i * kWidth,
+                               {width},
+                               false,
+                               bias});
     }
     for (int64_t example = examples.begin; example < examples.end; ++example) {
-      update(t, example, unit, hidden[example - examples.begin]);
+      const Vec* sums = reinterpret_cast<Vec*>(hidden + (example - examples.begin) * width);
+      for (int64_t panel = panels.begin; panel < panels.end; ++panel, sums += kGates) {
+        prefetch(t, std::min(example + kExamplesAhead, examples.end - 1), panel * kLanes);
+        update(t, example, panel * kLanes, sums);
+      }
     }
   }
 
-  // The examples' rows lie far apart, and arrive while the product runs.
-  void prefetch(int64_t t, Range examples, int64_t unit) const {
-    for (int64_t example = examples.begin; example < examples.end; ++example) {
-      const int64_t row = (example * n_.steps + t) * n_.units;
-      for (int64_t g = 0; g < kGates; ++g) {
-        __builtin_prefetch(call_.input(1) + row * kGates + g * n_.units + unit, 0, 2);
-      }
+  FLUXLET_INLINE void prefetch(int64_t t, int64_t example, int64_t unit) const {
+    const int64_t row = (example * n_.steps + t) * n_.units;
+    for (int g = 0; g < kGates; ++g) {
+      __builtin_prefetch(call_.input(1) + row * kGates + g * n_.units + unit);
     }
+    __builtin_prefetch(y_ + row + unit, 1);
+    if (memos_) __builtin_prefetch(memos_ + row + unit, 1);
   }
 
   FLUXLET_INLINE void update(int64_t t, int64_t example, int64_t unit, const Vec* hidden) const {

@@ -31,17 +31,18 @@ struct Sizes {
   }
 };
 
-// A step's sums for this many examples stay in the L1 cache.
-constexpr int64_t kBlockExamples = 48;
+// Examples' rows lie too far apart for the hardware to prefetch.
+constexpr int64_t kExamplesAhead = 2;
 
-// Calls step(turn, examples, panel) for each panel of the hidden weight and block of examples, turn
-// after turn. Threads take examples through all turns and never meet, unless that would have each
-// stream a weight larger than its cache for few examples: then they take panels, and meet each
-// turn.
+// Calls step(turn, examples, panels) for each run of panels of the hidden weight and block of
+// examples, turn after turn. Threads take examples through all turns and never meet, unless that
+// would have each stream a weight larger than its cache for few examples: then they take panels,
+// and meet each turn.
 template <class Step>
 void run_turns(Team& team, const Sizes& n, int64_t gates, int64_t turns, int64_t panels,
                const Step& step) {
-  constexpr int64_t kCachedWeight = 1 << 17, kManyExamples = 24, kWorthMeeting = 8'000;
+  constexpr int64_t kCachedWeight = 1 << 17, kBlockExamples = 48, kManyExamples = 24,
+                    kWorthMeeting = 8'000;
   const int64_t weight = gates * n.units * n.units;
   const int64_t turn_work = n.examples * (weight + 100 * n.units) / kLanes;
   const int64_t threads = threads_for(team, turns * turn_work);
@@ -51,7 +52,7 @@ void run_turns(Team& team, const Sizes& n, int64_t gates, int64_t turns, int64_t
     const Pieces blocks(n.examples, round_up(least_blocks, threads));
     return share(team, turns * turn_work, blocks.count(), [&](int64_t block) {
       for (int64_t turn = 0; turn < turns; ++turn) {
-        for (int64_t panel = 0; panel < panels; ++panel) step(turn, blocks[block], panel);
+        step(turn, blocks[block], Range{0, panels});
       }
     });
   }
@@ -60,7 +61,7 @@ void run_turns(Team& team, const Sizes& n, int64_t gates, int64_t turns, int64_t
   for (int64_t turn = 0; turn < turns; ++turn) {
     team.for_each(runs.count() * blocks.count(), [&](int64_t item) {
       const Range run = runs[take_digit(item, runs.count())];
-      for (int64_t panel = run.begin; panel < run.end; ++panel) step(turn, blocks[item], panel);
+      step(turn, blocks[item], run);
     });
   }
 }
