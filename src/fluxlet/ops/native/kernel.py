@@ -9,7 +9,12 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from fluxlet.ops.native.lowering import has_typed_sharding, lower_on_cpu, new_primitive
+from fluxlet.ops.native.lowering import (
+    has_typed_sharding,
+    lower_on_cpu,
+    lower_on_cuda,
+    new_primitive,
+)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -22,7 +27,8 @@ class Kernel:
 
     `split_inputs` and `split_outputs` are the positions of arrays whose first axis is the batch.
     With them, `native` runs on each shard of a sharded batch, and must make its other outputs
-    equal on all shards with `sum_over_shards`. `cuda`, if given, replaces `portable` on NVIDIA GPUs.
+    equal on all shards with `sum_over_shards`. `cuda`, if given, takes the place of `native` on
+    NVIDIA GPUs, with half precision left as it is; it needs `split_inputs`.
     """
 
     portable: Callable[..., tuple[jax.Array, ...]]
@@ -89,26 +95,24 @@ def _result_types(*types: Any, function: _Use) -> Sequence[Any]:
     return [jax.core.ShapedArray(r.shape, r.dtype) for r in jax.eval_shape(function, *shapes)]
 
 
-def _lower_on_cpu(ctx: mlir.LoweringRuleContext, *operands: Any, function: _Use) -> Any:
+def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, function: _Use, on_cuda: bool) -> Any:
     kernel = function.kernel
+    lower, native = (lower_on_cuda, kernel.cuda) if on_cuda else (lower_on_cpu, kernel.native)
+    if native is None:
+        return mlir.lower_fun(function, multiple_results=True)(ctx, *operands)
     split_inputs = [index in kernel.split_inputs for index in function.present]
-    return lower_on_cpu(
+    return lower(
         ctx,
         operands,
-        native=functools.partial(function.run, kernel.native),
+        native=functools.partial(function.run, native),
         portable=function,
         split_inputs=split_inputs if kernel.split_inputs else None,
         split_outputs=[index in kernel.split_outputs for index in range(len(ctx.avals_out))],
     )
 
 
-def _lower_on_cuda(ctx: mlir.LoweringRuleContext, *operands: Any, function: _Use) -> Any:
-    chosen = functools.partial(function.run, function.kernel.cuda or function.kernel.portable)
-    return mlir.lower_fun(chosen, multiple_results=True)(ctx, *operands)
-
-
 _kernel_p = new_primitive("fluxlet_kernel", multiple_results=True)
 _kernel_p.def_abstract_eval(_result_types)
 behave_like_function(_kernel_p)
-mlir.register_lowering(_kernel_p, _lower_on_cpu, platform="cpu")
-mlir.register_lowering(_kernel_p, _lower_on_cuda, platform="cuda")
+mlir.register_lowering(_kernel_p, functools.partial(_lower, on_cuda=False), platform="cpu")
+mlir.register_lowering(_kernel_p, functools.partial(_lower, on_cuda=True), platform="cuda")

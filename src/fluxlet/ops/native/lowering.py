@@ -1,4 +1,4 @@
-"""Choosing, as a program is lowered for the CPU, between a native kernel and plain XLA."""
+"""Choosing, as a program is lowered, between a kernel and plain XLA."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
-from jax.sharding import PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
 from fluxlet.ops.native import library
 from fluxlet.placement.mesh import DATA_AXIS
@@ -59,12 +59,31 @@ def lower_on_cpu(
         if _device_count(ctx) == 1:
             chosen = in_float32
         elif split_inputs is not None and _splits_evenly(ctx.avals_in, split_inputs):
-            chosen = jax.shard_map(
-                in_float32,
-                in_specs=_specs(split_inputs),
-                out_specs=_specs(split_outputs),
-                check_vma=False,
-            )
+            chosen = _on_each_shard(in_float32, split_inputs, split_outputs)
+    return mlir.lower_fun(chosen, multiple_results=True)(ctx, *operands)
+
+
+def lower_on_cuda(
+    ctx: mlir.LoweringRuleContext,
+    operands: Sequence[Any],
+    *,
+    native: FlatFunction,
+    portable: FlatFunction,
+    split_inputs: Sequence[bool] | None,
+    split_outputs: Sequence[bool],
+) -> Any:
+    """Like `lower_on_cpu`, for a `native` that calls cuDNN.
+
+    JAX's cuDNN calls need a list of devices that it gathers before lowering, unless they are in a
+    `shard_map`. So there is one even on a single device.
+    """
+    chosen = portable
+    if split_inputs is not None and not ctx.module_context.lowering_parameters.for_export:
+        if _splits_evenly(ctx.avals_in, split_inputs):
+            chosen = _on_each_shard(native, split_inputs, split_outputs)
+        elif _device_count(ctx) == 1 and jax.sharding.get_abstract_mesh().empty:
+            alone = AbstractMesh((1,), (DATA_AXIS,), (AxisType.Auto,))
+            chosen = _on_each_shard(native, split_inputs, split_outputs, alone)
     return mlir.lower_fun(chosen, multiple_results=True)(ctx, *operands)
 
 
@@ -98,6 +117,14 @@ def _splits_evenly(arrays: Sequence[Any], split: Sequence[bool]) -> bool:
         return False
     batches = [array.shape[0] for array, is_split in zip(arrays, split, strict=True) if is_split]
     return all(batch % mesh.size == 0 for batch in batches)
+
+
+def _on_each_shard(
+    f: FlatFunction, inputs: Sequence[bool], outputs: Sequence[bool], mesh: Any = None
+) -> FlatFunction:
+    return jax.shard_map(
+        f, mesh=mesh, in_specs=_specs(inputs), out_specs=_specs(outputs), check_vma=False
+    )
 
 
 def _specs(split: Sequence[bool]) -> tuple[PartitionSpec, ...]:
