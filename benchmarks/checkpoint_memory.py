@@ -4,23 +4,24 @@ import argparse
 import multiprocessing
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
+import jax
+import jax.numpy as jnp
 
 import fluxlet as fl
 from benchmarks.worker import peak_resident_bytes
+from fluxlet.io.memory import release_freed_memory
 
-MIB = 2**20
 
-
-def measure(action: str, path: Path, arrays: int, array_mib: int) -> tuple[float, int]:
+def measure(action: str, path: Path, arrays: int, array_kib: int) -> tuple[float, int]:
     """The seconds that `action` takes, and how far it lifts the peak above the model's memory."""
-    # Each Param is a copy of this one array, which stays alive so that no freed block hides growth.
-    values = np.full(array_mib * MIB // 4, action == "save", np.float32)
-    model = [fl.Param(values) for _ in range(arrays)]
-    for param in model:
-        param.value.block_until_ready()
+    model = [fl.Param(jnp.full(array_kib * 256, float(action == "save"))) for _ in range(arrays)]
+    jax.block_until_ready(fl.state(model))
+    release_freed_memory()
+    with suppress(OSError):  # Linux can forget the peak that building the model set.
+        Path("/proc/self/clear_refs").write_text("5")
     baseline, start = peak_resident_bytes(), time.perf_counter()
     getattr(fl, action)(path, model)
     seconds, growth = time.perf_counter() - start, peak_resident_bytes() - baseline
@@ -32,17 +33,17 @@ def measure(action: str, path: Path, arrays: int, array_mib: int) -> tuple[float
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.checkpoint_memory", description=__doc__)
     parser.add_argument("--arrays", type=int, default=16)
-    parser.add_argument("--array-mib", type=int, default=64)
+    parser.add_argument("--array-kib", type=int, default=65536)
     parser.add_argument("--folder", help="where to write; by default the temporary folder")
     options = parser.parse_args()
-    print(f"{options.arrays} arrays of {options.array_mib} MiB, each action in a new process")
+    print(f"{options.arrays} arrays of {options.array_kib:,} KiB, each action in a new process")
     print(f"{'action':8} {'seconds':>8} {'extra MiB':>10}")
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         for action in ("save", "load"):
-            arguments = action, Path(folder, "model.safetensors"), options.arrays, options.array_mib
+            arguments = action, Path(folder, "model.safetensors"), options.arrays, options.array_kib
             with multiprocessing.get_context("spawn").Pool(1) as process:
                 seconds, growth = process.apply(measure, arguments)
-            print(f"{action:8} {seconds:8.2f} {growth / MIB:10.0f}")
+            print(f"{action:8} {seconds:8.2f} {growth / 2**20:10.0f}")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Saving and loading models."""
 
 from fluxlet.io.checkpoint import load, save
+from fluxlet.io.export import export
 from fluxlet.io.torch_state import load_torch
 
-__all__ = ["load", "load_torch", "save"]
+__all__ = ["export", "load", "load_torch", "save"]

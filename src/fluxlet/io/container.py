@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlet.io.diagnosis import HEADER_LIMIT, LENGTH_BYTES, METADATA, why_unreadable
+from fluxlet.io.memory import ALIGNMENT, aligned_empty
 
 DTYPES = {
     code: np.dtype(scalar)
@@ -41,8 +42,6 @@ DTYPES = {
 }
 CODES = {dtype: code for code, dtype in DTYPES.items()}
 
-# XLA's CPU back end takes over memory with this alignment instead of copying it.
-_ALIGNMENT = 64
 _CHUNK_BYTES = 1 << 20
 
 
@@ -72,7 +71,7 @@ def encode_header(entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> 
         offsets = [start, start := start + entry.nbytes]
         header[name] = {"dtype": CODES[entry.dtype], "shape": entry.shape, "data_offsets": offsets}
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
-    text += b" " * (-(LENGTH_BYTES + len(text)) % _ALIGNMENT)
+    text += b" " * (-(LENGTH_BYTES + len(text)) % ALIGNMENT)
     if len(text) > HEADER_LIMIT:
         raise ValueError(
             f"Cannot save: the names and metadata take {len(text):,} bytes, "
@@ -100,12 +99,10 @@ class Container:
 
     def read(self, name: str) -> np.ndarray:
         """A new, aligned array, wherever its bytes lie in the file."""
-        entry = self.entries[name]
-        room = np.empty(entry.nbytes + _ALIGNMENT, np.uint8)
-        raw = room[-room.ctypes.data % _ALIGNMENT :][: entry.nbytes]
+        array = aligned_empty(self.entries[name].shape, self.entries[name].dtype)
         self._file.seek(self._starts[name])
-        self._read_into(raw.data)
-        return raw.view(entry.dtype).reshape(entry.shape)
+        self._read_into(bytes_of(array))
+        return array
 
     def mapped(self) -> dict[str, np.ndarray]:
         """Read-only views of every array, which outlive the file and need not be aligned."""

@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 
 from fluxlet.io.filling import Source, prepare_fill
+from fluxlet.io.memory import aligned_copy
 from fluxlet.io.torch_flatten import flattened_inputs, reordered
 from fluxlet.io.torch_layouts import Arrays, converted
 from fluxlet.tree.nodes import split
@@ -52,7 +54,9 @@ def load_torch(
     for path, channels in (flattened_inputs(tree) if flattened is None else flattened).items():
         _reorder_rows(arrays, path, channels, required=flattened is not None)
     # Copies, because a model must not share memory with the tensors.
-    sources = {name: Source(a.shape, a.dtype, a.copy) for name, a in arrays.items()}
+    sources = {
+        name: Source(a.shape, a.dtype, partial(aligned_copy, a)) for name, a in arrays.items()
+    }
     prepare_fill(tree, sources, strict=strict, origin="the state dict")()
     return tree
 

@@ -1,0 +1,33 @@
+"""Continues a prompt with a pretrained GPT-2. Needs the `models` extra."""
+
+import argparse
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+import fluxlet as fl
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("prompt", nargs="?", default="The best thing about small libraries is")
+parser.add_argument(
+    "--model", default="distilbert/distilgpt2", help="a Hugging Face id or a folder"
+)
+parser.add_argument("--tokens", type=int, default=60)
+parser.add_argument("--temperature", type=float, default=0.8, help="0 takes the likeliest token")
+parser.add_argument("--top-k", type=int, default=50)
+parser.add_argument("--top-p", type=float)
+parser.add_argument("--seed", type=int)
+options = parser.parse_args()
+
+model = fl.models.gpt2(options.model)
+if Path(options.model).is_dir():
+    tokenizer = Tokenizer.from_file(str(Path(options.model, "tokenizer.json")))
+else:
+    tokenizer = Tokenizer.from_pretrained(options.model)
+if options.seed is not None:
+    fl.seed(options.seed)
+
+prompt = tokenizer.encode(options.prompt).ids or [model.end_token]
+sampling = {"temperature": options.temperature, "top_k": options.top_k, "top_p": options.top_p}
+ids = model.generate(prompt, options.tokens, **sampling)
+print(tokenizer.decode(ids.tolist()))
