@@ -1,6 +1,7 @@
 """Comparisons with independent oracles, shared by all tests."""
 
 import json
+import re
 from pathlib import Path
 
 import jax
@@ -52,3 +53,8 @@ def assert_matches_float64(f, oracle, *args, tolerance=2e-5):
     for ours, theirs in zip(actual, expected, strict=True):
         assert ours.dtype == args[0].dtype
         assert_close(ours, theirs, tolerance)
+
+
+def kernels_in(program):
+    """The names of the native kernels that a lowered or compiled program calls."""
+    return set(re.findall(r'kernel = "(\w+)"', program.as_text()))

@@ -6,14 +6,14 @@ namespace fluxlet {
 namespace {
 
 // Rows past the end repeat the last one, and are not stored.
-template <int kRows, int kVectors, class Index>
+template <int kRows, int kVectors, bool kLanewise, class Index>
 FLUXLET_INLINE void tile(const Product<Index>& p, int64_t row, int64_t rows, int64_t column) {
   const float* a[kRows];
   Vec sums[kRows][kVectors];
   FLUXLET_UNROLL
   for (int i = 0; i < kRows; ++i) {
     const int64_t source = row + std::min<int64_t>(i, rows - 1);
-    a[i] = p.a + p.a_rows[source];
+    a[i] = p.a + p.a_rows[source] + (kLanewise ? column : 0);
     FLUXLET_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       sums[i][v] = Vec{};
@@ -31,9 +31,11 @@ FLUXLET_INLINE void tile(const Product<Index>& p, int64_t row, int64_t rows, int
     for (int v = 0; v < kVectors; ++v) b_row[v] = load(b + v * kLanes);
     FLUXLET_UNROLL
     for (int i = 0; i < kRows; ++i) {
-      const Vec factor = splat(a[i][offset]);
+      const float* factor = a[i] + offset;
       FLUXLET_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[i][v] += factor * b_row[v];
+      for (int v = 0; v < kVectors; ++v) {
+        sums[i][v] += (kLanewise ? load(factor + v * kLanes) : splat(*factor)) * b_row[v];
+      }
     }
   }
 
@@ -60,41 +62,42 @@ FLUXLET_INLINE void tile(const Product<Index>& p, int64_t row, int64_t rows, int
   each_sum([](Vec& sum, float* c, int, int64_t lanes) { store(c, sum, lanes); });
 }
 
-template <int kVectors, class Index>
+template <int kVectors, bool kLanewise, class Index>
 __attribute__((noinline)) void sweep_panel(const Product<Index>& p, int64_t column) {
   // Eight row pointers are what x86's integer registers can hold beside the loop's own.
   constexpr int kRows = kVectors == kPanelVectors ? 6 : 8;
   int64_t row = 0;
   // Two tiles of four rows beat one of six and one of two.
   for (; p.rows - row >= kRows && (kRows == 8 || p.rows - row != 8); row += kRows) {
-    tile<kRows, kVectors>(p, row, kRows, column);
+    tile<kRows, kVectors, kLanewise>(p, row, kRows, column);
   }
   for (; p.rows - row > 2; row += 4) {
-    tile<4, kVectors>(p, row, std::min<int64_t>(p.rows - row, 4), column);
+    tile<4, kVectors, kLanewise>(p, row, std::min<int64_t>(p.rows - row, 4), column);
   }
-  if (row < p.rows) tile<2, kVectors>(p, row, p.rows - row, column);
+  if (row < p.rows) tile<2, kVectors, kLanewise>(p, row, p.rows - row, column);
 }
 
-template <int kVectors, class Index>
+template <int kVectors, bool kLanewise, class Index>
 FLUXLET_INLINE void sweep_fitting_panel(const Product<Index>& p, int64_t column) {
   if constexpr (kVectors > 1) {
     if (p.columns - column <= (kVectors - 1) * kLanes) {
-      return sweep_fitting_panel<kVectors - 1>(p, column);
+      return sweep_fitting_panel<kVectors - 1, kLanewise>(p, column);
     }
   }
-  sweep_panel<kVectors>(p, column);
+  sweep_panel<kVectors, kLanewise>(p, column);
 }
 
-template <class Index>
+template <bool kLanewise, class Index>
 void sweep_panels(const Product<Index>& p) {
   for (int64_t column = 0; column < p.columns; column += kPanel) {
-    sweep_fitting_panel<kPanelVectors>(p, column);
+    sweep_fitting_panel<kPanelVectors, kLanewise>(p, column);
   }
 }
 
 }  // namespace
 
-void multiply(const Product<Stride>& product) { sweep_panels(product); }
-void multiply(const Product<Table>& product) { sweep_panels(product); }
+void multiply(const Product<Stride>& product) { sweep_panels<false>(product); }
+void multiply(const Product<Table>& product) { sweep_panels<false>(product); }
+void multiply_lanewise(const Product<Table>& product) { sweep_panels<true>(product); }
 
 }  // namespace fluxlet

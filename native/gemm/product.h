@@ -53,6 +53,9 @@ struct Product {
 void multiply(const Product<Stride>& product);
 void multiply(const Product<Table>& product);
 
+// The same with a[a_rows[i] + a_depth[k] + j], so rows of A are read in whole vectors too.
+void multiply_lanewise(const Product<Table>& product);
+
 // panel[k * step + j] = from[k * from_step + j], with zeros up to a whole vector.
 void pack(const float* from, int64_t from_step, int64_t depth, int64_t columns, float* panel,
           int64_t step);

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,6 +30,9 @@ class Kernel:
     With them, `native` runs on each shard of a sharded batch, and must make its other outputs
     equal on all shards with `sum_over_shards`. `cuda`, if given, takes the place of `native` on
     NVIDIA GPUs, with half precision left as it is; it needs `split_inputs`.
+
+    `separable` promises that all outputs are split, and that no example affects another. `vmap`
+    then joins its axis to the batch, unless it maps an input that is not split.
     """
 
     portable: Callable[..., tuple[jax.Array, ...]]
@@ -36,6 +40,7 @@ class Kernel:
     split_inputs: tuple[int, ...] = ()
     split_outputs: tuple[int, ...] = ()
     cuda: Callable[..., Sequence[jax.Array]] | None = None
+    separable: bool = False
 
     def __call__(self, *arguments: Any, **options: Any) -> tuple[jax.Array, ...]:
         present = tuple(index for index, array in enumerate(arguments) if array is not None)
@@ -59,7 +64,9 @@ class _Use:
     options: tuple[tuple[str, Any], ...]
 
     def __call__(self, *arrays: jax.Array) -> Sequence[jax.Array]:
-        return self.run(self.kernel.portable, *arrays)
+        # Parts of `lax` narrow their constants unless x64 is on.
+        with jax.enable_x64(any(a.dtype == "float64" for a in arrays) or jax.enable_x64.value):
+            return self.run(self.kernel.portable, *arrays)
 
     def run(self, implementation: Callable[..., Any], *arrays: jax.Array) -> Sequence[jax.Array]:
         by_position = dict(zip(self.present, arrays, strict=True))
@@ -78,15 +85,29 @@ def behave_like_function(primitive: Primitive) -> None:
 
         return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
 
-    def batch(arrays: Sequence[Any], axes: Sequence[int | None], *, function: Any) -> Any:
-        results = jax.vmap(function, in_axes=tuple(axes))(*arrays)
-        return results, [0] * len(results)
-
     ad.primitive_jvps[primitive] = jvp
-    batching.primitive_batchers[primitive] = batch
+    batching.primitive_batchers[primitive] = _map_function
     mlir.register_lowering(
         primitive, mlir.lower_fun(lambda *arrays, function: function(*arrays), True)
     )
+
+
+def _map_function(arrays: Sequence[Any], axes: Sequence[int | None], *, function: Any) -> Any:
+    results = jax.vmap(function, in_axes=tuple(axes))(*arrays)
+    return results, [0] * len(results)
+
+
+def _map_kernel(arrays: Sequence[Any], axes: Sequence[int | None], *, function: _Use) -> Any:
+    split = [index in function.kernel.split_inputs for index in function.present]
+    mapped = [position for position, axis in enumerate(axes) if axis is not None]
+    if not function.kernel.separable or not all(split[position] for position in mapped):
+        return _map_function(arrays, axes, function=function)
+    size, joined = arrays[mapped[0]].shape[axes[mapped[0]]], list(arrays)
+    for position in itertools.compress(range(len(arrays)), split):
+        stacked = batching.bdim_at_front(arrays[position], axes[position], size)
+        leading, joined[position] = stacked.shape[:2], jax.lax.collapse(stacked, 0, 2)
+    results = _kernel_p.bind(*joined, function=function)
+    return [result.reshape(*leading, *result.shape[1:]) for result in results], [0] * len(results)
 
 
 def _result_types(*types: Any, function: _Use) -> Sequence[Any]:
@@ -114,5 +135,6 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, function: _Use, on_cud
 _kernel_p = new_primitive("fluxlet_kernel", multiple_results=True)
 _kernel_p.def_abstract_eval(_result_types)
 behave_like_function(_kernel_p)
+batching.primitive_batchers[_kernel_p] = _map_kernel
 mlir.register_lowering(_kernel_p, functools.partial(_lower, on_cuda=False), platform="cpu")
 mlir.register_lowering(_kernel_p, functools.partial(_lower, on_cuda=True), platform="cuda")

@@ -12,6 +12,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from fluxlet.ops.geometry import Axis, Window
+
 INSTRUCTION_SETS = ("avx512", "avx2", "neon", "baseline")
 """The fastest first."""
 
@@ -81,6 +83,12 @@ def call(
         ints=np.array(ints, np.int64),
         reals=np.array(reals, np.float64),
     )
+
+
+def window_ints(window: Window) -> list[int]:
+    """`window` as the kernels read it: always three axes."""
+    axes = [Axis(1, 1, 1, 1, 0, 0)] * (3 - len(window.axes)) + list(window.axes)
+    return [n for a in axes for n in (a.input, a.output, a.kernel, a.stride, a.dilation, a.before)]
 
 
 def _chosen_instruction_set() -> str:

@@ -1,0 +1,137 @@
+// Convolution as a matrix product whose left operand is read through tables.
+#include "conv/direct.h"
+#include "conv/patches.h"
+#include "parallel/partial_sums.h"
+#include "tune.h"
+
+namespace fluxlet {
+namespace {
+
+// A panel of the filter this deep, a box's inputs and its outputs share the L2 cache.
+const int64_t kDepth = TUNE(DEPTH, 512), kInputFloats = TUNE(INF, 96 * 1024),
+              kOutputFloats = TUNE(OUTF, 128 * 1024);
+// Packing the filter costs a few percent of using it on this many pixels.
+const int64_t kManyPixels = TUNE(MANY, 512), kFewPixels = TUNE(FEW, 96);
+
+void sweep_box(const Sweep& sweep, const Box& box, Range groups, Range columns,
+               const Operands& operands) {
+  const int64_t pixels = box.pixels();
+  if (pixels == 0) return;
+  Scratch<int64_t> targets(pixels);
+  target_pixels(sweep, box).list(targets);
+  if (sweep.taps() == 0) {
+    for (int64_t group = groups.begin; group < groups.end; ++group) {
+      float* corner = operands.target + group * sweep.columns + columns.begin;
+      clear_rows(corner, targets, pixels, columns.size());
+    }
+    return;
+  }
+  const Pieces blocks = channel_blocks(sweep, kDepth);
+  const Pieces panels = Pieces::of_size(columns.size(), kPanel, kLanes);
+  Scratch<> packed(sweep.taps() * blocks.largest() * round_up(panels.largest(), kLanes));
+  for (int64_t b = 0; b < blocks.count(); ++b) {
+    const Range block = blocks[b];
+    const Patches patches(sweep, box, operands.source, channels_of(sweep, groups, block),
+                          block.size());
+    for (int64_t group = groups.begin; group < groups.end; ++group) {
+      for (int64_t p = 0; p < panels.count(); ++p) {
+        const Range panel{columns.begin + panels[p].begin, columns.begin + panels[p].end};
+        const int64_t step = round_up(panel.size(), kLanes);
+        const int64_t channel = group * sweep.columns + panel.begin;
+        pack_filter(sweep, operands.filter, group, block, panel, packed, step);
+        multiply(Product<Table>{
+            pixels, sweep.taps() * block.size(), panel.size(),
+            patches.data() + (group - groups.begin) * sweep.depth, patches.pixels(), patches.taps(),
+            packed, step, operands.target + channel, targets, b > 0,
+            b + 1 == blocks.count() ? operands.epilogue.from_column(channel) : Epilogue{}});
+      }
+    }
+  }
+}
+
+// Adds one box's share to the gradient of `block` and `columns` in each of `groups`.
+void sum_box(const Sweep& sweep, const Box& box, Range groups, Range block, Range columns,
+             const float* x, const float* dy, float* dw, Table rows, bool accumulate) {
+  const bool far_apart = sweep.source_channels() * sweep.axes[2].source.step % TUNE(FAR, 256) == 0;
+  const Patches patches(sweep, box, x, channels_of(sweep, groups, block), block.size(), far_apart);
+  const int64_t pixels = box.pixels(), channels = sweep.target_channels();
+  const Pieces panels = Pieces::of_size(columns.size(), kPanel, kLanes);
+  const bool is_packed = channels <= kPanel && sweep.columns % kLanes == 0;
+  Scratch<> packed(is_packed ? 0 : pixels * kPanel);
+  dy += target_pixels(sweep, box).first;
+  for (int64_t group = groups.begin; group < groups.end; ++group) {
+    for (int64_t p = 0; p < panels.count(); ++p) {
+      const int64_t width = panels[p].size(), step = is_packed ? channels : round_up(width, kLanes);
+      const int64_t channel = group * sweep.columns + columns.begin + panels[p].begin;
+      if (!is_packed) pack(dy + channel, channels, pixels, width, packed, step);
+      multiply(Product<Table>{sweep.taps() * block.size(), pixels, width,
+                              patches.data() + (group - groups.begin) * sweep.depth, patches.taps(),
+                              patches.pixels(), is_packed ? dy + channel : packed, step,
+                              dw + channel, rows, accumulate});
+    }
+  }
+}
+
+}  // namespace
+
+void sweep_as_product(Team& team, const std::vector<Sweep>& phases, const Operands& operands) {
+  const Sweep& largest = phases.front();
+  int64_t work = 0;
+  for (const Sweep& phase : phases) work += phase.work() + phase.pixels();
+  const Pieces bundles = bundles_of_groups(largest);
+  const int64_t inputs = bundles.largest() * channel_blocks(largest, kDepth).largest();
+  int64_t pixels = std::clamp(pixels_in_cache(largest, inputs, kInputFloats), kFewPixels,
+                              largest.depth < 32 ? 2 * kManyPixels : kManyPixels);
+
+  // To give each thread several items, cut the columns first: smaller boxes mean more packing.
+  const int64_t threads = threads_for(team, work);
+  const int64_t wanted = ceil_div(threads == 1 ? 1 : TUNE(ITEMS, 6) * threads, bundles.count());
+  const int64_t to_fit =
+      ceil_div(largest.columns * std::min(pixels, largest.pixels()), kOutputFloats);
+  const int64_t to_share = ceil_div(wanted, Boxes(largest, pixels).count());
+  const Pieces columns(largest.columns, std::max(to_fit, to_share), 64);
+  const int64_t even_share = ceil_div(largest.pixels(), ceil_div(wanted, columns.count()));
+  const int64_t least = std::min(kFewPixels, ceil_div(largest.pixels() * columns.count(), threads));
+  const Boxes boxes(largest, std::min(pixels, std::max(even_share, least)));
+
+  share(team, work, boxes.count() * bundles.count() * columns.count(), [&](int64_t item) {
+    const Range some_columns = columns[take_digit(item, columns.count())];
+    const Range groups = bundles[take_digit(item, bundles.count())];
+    for (const Sweep& phase : phases) {
+      sweep_box(phase, boxes[item].within(phase), groups, some_columns, operands);
+    }
+  });
+}
+
+void filter_gradient_as_product(Team& team, const Convolution& conv, const float* x,
+                                const float* dy, float* dw) {
+  const Sweep sweep = forward_sweep(conv);
+  const Pieces bundles = bundles_of_groups(sweep), blocks = channel_blocks(sweep, kDepth);
+  const Pieces columns = Pieces::of_size(sweep.columns, TUNE(DWC, 128), kLanes);
+  const int64_t inputs = bundles.largest() * blocks.largest();
+  const Boxes boxes(sweep, std::clamp<int64_t>(pixels_in_cache(sweep, inputs, TUNE(DWF, 32768)),
+                                               TUNE(DWMIN, 128), TUNE(DWMAX, 256)));
+  const int64_t items = bundles.count() * blocks.count() * columns.count();
+  const Pieces parts(boxes.count(),
+                     std::min(PartialSums::wanted(items), sweep.pixels() / kManyPixels));
+  const PartialSums sums(dw, conv.filter_size(), parts.count());
+
+  share(team, sweep.work(), items * parts.count(), [&](int64_t item) {
+    const Range some_columns = columns[take_digit(item, columns.count())];
+    const Range block = blocks[take_digit(item, blocks.count())];
+    const Range groups = bundles[take_digit(item, bundles.count())];
+    Scratch<int64_t> rows(sweep.taps() * block.size());
+    int64_t* row = rows;
+    sweep.for_each_tap([&](int64_t tap) {
+      for (int64_t c = block.begin; c < block.end; ++c) *row++ = tap + c * conv.out_channels;
+    });
+    const Range part = parts[item];
+    for (int64_t i = part.begin; i < part.end; ++i) {
+      sum_box(sweep, boxes[i], groups, block, some_columns, x, dy, sums[item], rows,
+              i > part.begin);
+    }
+  });
+  sums.add_up(team);
+}
+
+}  // namespace fluxlet

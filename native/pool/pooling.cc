@@ -1,0 +1,171 @@
+// Max and mean pooling and their gradients, vectorised across channels.
+#include "kernel.h"
+#include "parallel/range.h"
+#include "parallel/share.h"
+#include "simd/math.h"
+#include "window.h"
+
+namespace fluxlet {
+namespace {
+
+// The part of one window that is not padding.
+struct Patch {
+  int64_t first;  // The offset of its first pixel in x.
+  int64_t slices, rows, columns;
+  int64_t slice_step, row_step, column_step;
+
+  // Calls visit(offset, number) for each pixel, in row-major order.
+  template <class Visit>
+  FLUXLET_INLINE void for_each(Visit visit) const {
+    int32_t number = 0;
+    for (int64_t i = 0; i < slices; ++i) {
+      for (int64_t j = 0; j < rows; ++j) {
+        const int64_t row = first + i * slice_step + j * row_step;
+        for (int64_t k = 0; k < columns; ++k) visit(row + k * column_step, number++);
+      }
+    }
+  }
+};
+
+struct Pooling {
+  int64_t batch, channels;
+  bool count_padding;
+  Window axes;
+
+  explicit Pooling(const int64_t* ints)
+      : batch(ints[0]), channels(ints[1]), count_padding(ints[2]), axes(read_window(ints + 3)) {}
+
+  int64_t rows_per_image() const { return axes[0].output * axes[1].output; }
+  int64_t work() const {
+    return 4 * batch * volume(axes, &Axis::output) * volume(axes, &Axis::kernel) *
+           ceil_div(channels, kLanes);
+  }
+  float divisor(const Patch& patch) const {
+    return count_padding ? volume(axes, &Axis::kernel) : patch.slices * patch.rows * patch.columns;
+  }
+
+  static Range covered(const Axis& axis, int64_t output) {
+    const int64_t start = output * axis.stride - axis.before;
+    return {std::max<int64_t>(start, 0), std::min(start + axis.kernel, axis.input)};
+  }
+
+  // Calls visit(patch, offset in y, lanes) for each vector of `lanes` channels in `rows` of y.
+  template <class Visit>
+  FLUXLET_INLINE void for_each_output(Range rows, Range some_channels, Visit visit) const {
+    const Axis d = axes[0], h = axes[1], w = axes[2];
+    const int64_t pitch = channels, row_step = w.input * pitch, slice_step = h.input * row_step;
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      int64_t image = row;
+      const Range down = covered(h, take_digit(image, h.output));
+      const Range deep = covered(d, take_digit(image, d.output));
+      const int64_t corner = (image * d.input + deep.begin) * slice_step + down.begin * row_step;
+      for (int64_t column = 0; column < w.output; ++column) {
+        const Range across = covered(w, column);
+        for_each_vector(some_channels.size(), [&](int64_t c, int64_t lanes) FLUXLET_INLINE_LAMBDA {
+          c += some_channels.begin;
+          visit(Patch{corner + across.begin * pitch + c, deep.size(), down.size(), across.size(),
+                      slice_step, row_step, pitch},
+                (row * w.output + column) * pitch + c, lanes);
+        });
+      }
+    }
+  }
+};
+
+// Sets each vector of y to reduce(patch, lanes).
+template <class Reduce>
+void pool(const Call& call, const Pooling& pooling, Reduce reduce) {
+  float* y = call.output(0);
+  const Pieces rows(pooling.batch * pooling.rows_per_image(), 8 * call.team.threads());
+  share(call.team, pooling.work(), rows.count(), [&](int64_t item) {
+    pooling.for_each_output(
+        rows[item], {0, pooling.channels},
+        [=](const Patch& patch, int64_t at, int64_t lanes)
+            FLUXLET_INLINE_LAMBDA { store(y + at, reduce(patch, lanes), lanes); });
+  });
+}
+
+// Adds portion(patch, dy, lanes)(number) to each pixel of each patch. An item has whole images of
+// its channels to itself, since windows may overlap.
+template <class Portion>
+void spread(const Call& call, const Pooling& pooling, Portion portion) {
+  const float* dy = call.input(0);
+  float* dx = call.output(0);
+  bool overlapping = false, tiled = true;
+  for (const Axis& axis : pooling.axes) {
+    overlapping |= axis.kernel > axis.stride;
+    tiled &= axis.kernel == axis.stride && axis.output * axis.stride - axis.before >= axis.input;
+  }
+  const int64_t pixels = volume(pooling.axes, &Axis::input), pitch = pooling.channels;
+  const Pieces images(pooling.batch, 8 * call.team.threads());
+  const Pieces channels(pitch, call.team.threads() / images.count(), 16);
+  share(call.team, pooling.work(), images.count() * channels.count(), [&](int64_t item) {
+    const Range some_channels = channels[take_digit(item, channels.count())];
+    for (int64_t image = images[item].begin; image < images[item].end; ++image) {
+      float* start = dx + image * pixels * pitch + some_channels.begin;
+      if (!tiled && channels.count() == 1) std::fill_n(start, pixels * pitch, 0.0f);
+      for (int64_t i = 0; i < pixels && !tiled && channels.count() > 1; ++i) {
+        std::fill_n(start + i * pitch, some_channels.size(), 0.0f);
+      }
+      const Range rows{image * pooling.rows_per_image(), (image + 1) * pooling.rows_per_image()};
+      pooling.for_each_output(
+          rows, some_channels,
+          [=](const Patch& patch, int64_t at, int64_t lanes) FLUXLET_INLINE_LAMBDA {
+            const auto portion_of = portion(patch, load(dy + at, lanes), lanes);
+            patch.for_each([&](int64_t offset, int32_t number) FLUXLET_INLINE_LAMBDA {
+              const Vec earlier = overlapping ? load(dx + offset, lanes) : Vec{};
+              store(dx + offset, earlier + portion_of(number), lanes);
+            });
+          });
+    }
+  });
+}
+
+// A NaN beats any number, and nothing beats its equal.
+FLUXLET_INLINE auto beats(Vec value, Vec best) { return ~(value <= best) & (best == best); }
+
+FLUXLET_KERNEL(max_pool) {
+  pool(call, Pooling(call.ints),
+       [x = call.input(0)](const Patch& patch, int64_t lanes) FLUXLET_INLINE_LAMBDA {
+         Vec best = splat(-__builtin_inff());
+         patch.for_each([&](int64_t offset, int32_t) FLUXLET_INLINE_LAMBDA {
+           const Vec value = load(x + offset, lanes);
+           best = value == value ? larger(value, best) : value;
+         });
+         return best;
+       });
+}
+
+FLUXLET_KERNEL(max_pool_gradient) {
+  spread(call, Pooling(call.ints),
+         [x = call.input(1)](const Patch& patch, Vec dy, int64_t lanes) FLUXLET_INLINE_LAMBDA {
+           Vec best = splat(-__builtin_inff());
+           IntVec winner{};
+           patch.for_each([&](int64_t offset, int32_t number) FLUXLET_INLINE_LAMBDA {
+             const Vec value = load(x + offset, lanes);
+             const auto wins = beats(value, best);
+             best = wins ? value : best, winner = wins ? number + IntVec{} : winner;
+           });
+           return [=](int32_t number) { return winner == number ? dy : Vec{}; };
+         });
+}
+
+FLUXLET_KERNEL(mean_pool) {
+  const Pooling pooling(call.ints);
+  pool(call, pooling,
+       [&, x = call.input(0)](const Patch& patch, int64_t lanes) FLUXLET_INLINE_LAMBDA {
+         Vec sum{};
+         patch.for_each([&](int64_t offset, int32_t) { sum += load(x + offset, lanes); });
+         return sum / pooling.divisor(patch);
+       });
+}
+
+FLUXLET_KERNEL(mean_pool_gradient) {
+  const Pooling pooling(call.ints);
+  spread(call, pooling, [&](const Patch& patch, Vec dy, int64_t) FLUXLET_INLINE_LAMBDA {
+    return [each = dy / pooling.divisor(patch)](int32_t) { return each; };
+  });
+}
+
+}  // namespace
+}  // namespace fluxlet

@@ -1,0 +1,50 @@
+#include <cmath>
+
+#include "tests/harness.h"
+#include "tests/windows.h"
+
+namespace fluxlet::testing {
+namespace {
+
+void check(int64_t batch, int64_t channels, const Window& window) {
+  const bool count_padding = between(0, 1);
+  const int64_t pixels = batch * volume(window, &Axis::output), y_size = pixels * channels;
+  const int64_t x_size = batch * volume(window, &Axis::input) * channels;
+  Floats x = normal(x_size);
+  for (float& value : x) value = std::round(2 * value);  // So that maxima tie.
+  const Floats dy = normal(y_size);
+
+  Doubles counts(pixels, count_padding ? volume(window, &Axis::kernel) : 0);
+  for_each_pair(window, batch, [&](int64_t, int64_t to, int64_t) { counts[to] += !count_padding; });
+  Doubles maxima(y_size, -INFINITY), means(y_size), max_dx(x_size), mean_dx(x_size);
+  std::vector<int64_t> winners(y_size);
+  for_each_pair(window, batch, [&](int64_t from, int64_t to, int64_t) {
+    for (int64_t i = from * channels, o = to * channels; o < (to + 1) * channels; ++i, ++o) {
+      if (x[i] > maxima[o]) maxima[o] = x[i], winners[o] = i;
+      means[o] += x[i] / counts[to];
+      mean_dx[i] += dy[o] / counts[to];
+    }
+  });
+  for (int64_t o = 0; o < y_size; ++o) max_dx[winners[o]] += dy[o];
+
+  const auto ints = with_window({batch, channels, count_padding}, window);
+  expect_close(run("max_pool", {x.data()}, {y_size}, ints)[0], maxima, "maxima");
+  expect_close(run("mean_pool", {x.data()}, {y_size}, ints)[0], means, "means");
+  expect_close(run("max_pool_gradient", {dy.data(), x.data()}, {x_size}, ints)[0], max_dx,
+               "max dx");
+  expect_close(run("mean_pool_gradient", {dy.data()}, {x_size}, ints)[0], mean_dx, "mean dx");
+}
+
+FLUXLET_TEST(pooling_of_random_shapes) {
+  for (int i = 0; i < 80; ++i) check(between(1, 3), between(1, 40), random_window(1));
+}
+
+FLUXLET_TEST(pooling_on_many_threads) {
+  for (const Axis axis : {make_axis(40, 2, 2), make_axis(41, 2, 2), make_axis(40, 3, 2, 1, 1, 1)}) {
+    check(1, 130, {make_axis(1, 1), axis, axis});
+    check(20, 6, {make_axis(1, 1), axis, axis});
+  }
+}
+
+}  // namespace
+}  // namespace fluxlet::testing
