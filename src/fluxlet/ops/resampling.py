@@ -13,7 +13,7 @@ from fluxlet.ops.floating import as_float, widened
 from fluxlet.ops.geometry import checked_padding, per_axis
 
 # Our names, which are PyTorch's, and NumPy's for the same thing.
-_PAD_MODES = {
+_PAD_MODES: dict[str, Any] = {
     "constant": "constant",
     "reflect": "reflect",
     "symmetric": "symmetric",
@@ -52,8 +52,16 @@ def pad(x: Any, padding: Any, *, mode: str = "constant", value: float = 0) -> ja
     pairs = checked_padding(padding, _spatial_rank("pad", x))
     if isinstance(pairs, str):
         raise ValueError(f"pad needs its padding in numbers; {padding!r} depends on a kernel.")
-    options = {"constant_values": value} if mode == "constant" else {}
-    return jnp.pad(x, ((0, 0), *pairs, (0, 0)), _PAD_MODES[mode], **options)
+    # Not `jnp.pad`, whose gradient fails in float64 unless JAX's 64-bit mode is on.
+    for axis, pair in enumerate(pairs, start=1):
+        if mode == "constant":
+            shapes = ((*x.shape[:axis], size, *x.shape[axis + 1 :]) for size in pair)
+            before, after = (jnp.full(shape, value, x.dtype) for shape in shapes)
+            x = jnp.concatenate([before, x, after], axis)
+        elif any(pair):
+            pixels = np.pad(np.arange(x.shape[axis]), pair, _PAD_MODES[mode])
+            x = jnp.take(x, pixels, axis, mode="clip")
+    return x
 
 
 def check_upsampling(scale: Any, size: Any, mode: str, align_corners: bool) -> None:
@@ -113,7 +121,8 @@ def _sizes_and_steps(x: jax.Array, scale: Any, size: Any) -> list[tuple[int, flo
 
 def _nearest(x: jax.Array, axis: int, new: int, step: float) -> jax.Array:
     old = x.shape[axis]
-    if old and new % old == 0 and math.isclose(step * new, old):
+    # Like PyTorch, this ignores the fraction of a scale that rounds down to a size of 1x or 2x.
+    if old and new % old == 0 and (new <= 2 * old or math.isclose(step * new, old)):
         # A broadcast, whose gradient is a sum where a gather's would be a scatter.
         return jnp.repeat(x, new // old, axis)
     # The small term keeps a product such as 49 * (1 / 49) from falling just under a whole number.
@@ -129,7 +138,7 @@ def _interpolated(x: jax.Array, axis: int, positions: np.ndarray, points: int) -
         distance = np.abs(positions - pixels)
         weight = 1 - distance if points == 2 else _cubic_weight(distance)
         values = jnp.take(x, pixels.clip(0, x.shape[axis] - 1), axis, mode="clip")
-        terms.append(values * jnp.asarray(weight.reshape(shape), x.dtype))
+        terms.append(values * as_array(weight.reshape(shape), x.dtype))
     return sum(terms[1:], terms[0])
 
 
