@@ -5,12 +5,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fluxlet.core import as_array
 from fluxlet.ops.floating import widened
 
 
 def paired(loss: str, prediction: Any, target: Any) -> tuple[jax.Array, jax.Array]:
     """Both in one float type of at least 32 bits. Only a scalar target is broadcast."""
-    prediction, target = widened(prediction), widened(target)
+    prediction = widened(prediction)
+    # Converting straight to float64 keeps every bit of a NumPy target.
+    exact = prediction.dtype == jnp.float64 and not jnp.iscomplexobj(as_array(target))
+    target = as_array(target, jnp.float64) if exact else widened(target)
     if target.ndim and target.shape != prediction.shape:
         raise ValueError(
             f"{loss} expects a target of the prediction's shape {prediction.shape}; got "

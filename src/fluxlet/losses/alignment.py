@@ -102,4 +102,4 @@ def _sequence_loss(
 
 
 def _moved_on(values: jax.Array, places: int, fill: float) -> jax.Array:
-    return jnp.pad(values, (places, 0), constant_values=fill)[: values.size]
+    return jnp.concatenate([jnp.full(places, fill, values.dtype), values])[: values.size]

@@ -4,36 +4,53 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from fluxlet.core import as_array
 from fluxlet.losses._arguments import paired, reduced, spread, times_log
 from fluxlet.losses.binary import focal_factor
+from fluxlet.ops.cross_entropy import label_cross_entropy
 from fluxlet.ops.dropout import checked_probability
 from fluxlet.ops.floating import widened
 from fluxlet.ops.indexing import checked_indices, one_hot_or_nan
 from fluxlet.ops.softmax import log_softmax
 
 
+def _is_soft(scores: jax.Array, target: Any) -> bool:
+    return scores.ndim > 0 and np.shape(target) == scores.shape
+
+
+def _labels(
+    loss: str, scores: jax.Array, target: Any, ignore_index: int | None
+) -> tuple[jax.Array, jax.Array]:
+    """The labels, with 0 for an ignored one, and which of them count."""
+    if not scores.ndim or np.shape(target) != scores.shape[:-1]:
+        raise ValueError(
+            f"{loss} expects, for a prediction of shape {scores.shape}, integer labels of shape "
+            f"{scores.shape[:-1]} or probabilities of shape {scores.shape}; got "
+            f"{np.shape(target)}. Classes go last."
+        )
+    labels = checked_indices(target, scores.shape[-1], f"label of {loss}", ignore=ignore_index)
+    counted = jnp.full(labels.shape, True) if ignore_index is None else labels != ignore_index
+    return jnp.where(counted, labels, 0), counted
+
+
 def _distribution(
     loss: str, scores: jax.Array, target: Any, ignore_index: int | None
 ) -> tuple[jax.Array, jax.Array | None]:
     """The target as probabilities shaped like `scores` and, for labels, which of them count."""
-    target = as_array(target)
-    if scores.ndim and target.shape == scores.shape:
-        return target.astype(scores.dtype), None
-    if not scores.ndim or target.shape != scores.shape[:-1]:
-        raise ValueError(
-            f"{loss} expects, for a prediction of shape {scores.shape}, integer labels of shape "
-            f"{scores.shape[:-1]} or probabilities of shape {scores.shape}; got {target.shape}. "
-            "Classes go last."
-        )
-    labels = checked_indices(target, scores.shape[-1], f"label of {loss}", ignore=ignore_index)
-    counted = jnp.full(labels.shape, True) if ignore_index is None else labels != ignore_index
-    return one_hot_or_nan(jnp.where(counted, labels, 0), scores.shape[-1], scores.dtype), counted
+    if _is_soft(scores, target):
+        return as_array(target, scores.dtype), None
+    labels, counted = _labels(loss, scores, target, ignore_index)
+    return one_hot_or_nan(labels, scores.shape[-1], scores.dtype), counted
+
+
+def _is_zero(amount: Any) -> bool:
+    return isinstance(amount, int | float) and amount == 0
 
 
 def _smoothed(probabilities: jax.Array, log_probs: jax.Array, amount: Any) -> jax.Array:
-    if isinstance(checked_probability(amount, "label_smoothing"), int | float) and amount == 0:
+    if _is_zero(checked_probability(amount, "label_smoothing")):
         return probabilities
     # A class masked out by a logit of -inf gets no share, which would make the loss infinite.
     possible = (log_probs != -jnp.inf).astype(log_probs.dtype)
@@ -91,9 +108,14 @@ def cross_entropy(
         >>> round(float(losses.cross_entropy(np.zeros((2, 4)), np.array([0, 3]))), 4)
         1.3863
     """
+    logits = widened(prediction)
+    if weight is None and _is_zero(label_smoothing) and not _is_soft(logits, target):
+        labels, counted = _labels("cross_entropy", logits, target, ignore_index)
+        losses = jnp.where(counted, label_cross_entropy(logits, labels), 0)
+        return reduced(losses, reduction, counted.astype(losses.dtype))
     return _negative_log_likelihood(
         "cross_entropy",
-        log_softmax(widened(prediction)),
+        log_softmax(logits),
         target,
         weight=weight,
         ignore_index=ignore_index,
@@ -165,9 +187,25 @@ def accuracy(
         scores, target = paired("accuracy", scores, target)
         correct = jnp.where(target > 0.5, scores > 0, scores <= 0).astype(scores.dtype)
         counted = jnp.full(target.shape, True) if ignore_index is None else target != ignore_index
+    elif _is_soft(scores, target):
+        best = _first_maximum(widened(target))
+        correct, counted = _is_best(scores, best), jnp.full(best.shape, True)
     else:
-        probabilities, labelled = _distribution("accuracy", scores, target, ignore_index)
-        correct = (scores.argmax(-1) == probabilities.argmax(-1)) & ~jnp.isnan(scores).any(-1)
-        correct = jnp.where(jnp.isnan(probabilities).any(-1), jnp.nan, correct.astype(scores.dtype))
-        counted = jnp.full(correct.shape, True) if labelled is None else labelled
+        labels, counted = _labels("accuracy", scores, target, ignore_index)
+        correct = _is_best(scores, labels)
     return reduced(jnp.where(counted, correct, 0), reduction, counted.astype(scores.dtype))
+
+
+def _first_maximum(scores: jax.Array) -> jax.Array:
+    """`argmax`, which JAX cannot compile for float64, but one past the end for a row with a NaN."""
+    classes = scores.shape[-1]
+    positions = jax.lax.broadcasted_iota(jnp.int32, scores.shape, scores.ndim - 1)
+    is_peak = scores == scores.max(-1, keepdims=True)
+    first = jnp.where(is_peak, positions, classes).min(-1)
+    return jnp.where(jnp.isnan(scores).any(-1), classes, first)
+
+
+def _is_best(scores: jax.Array, labels: jax.Array) -> jax.Array:
+    """1 or 0 for each label, or NaN for one out of range."""
+    hit = (_first_maximum(scores) == labels).astype(scores.dtype)
+    return jnp.where((labels >= 0) & (labels < scores.shape[-1]), hit, jnp.nan)
