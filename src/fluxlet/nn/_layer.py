@@ -26,7 +26,8 @@ class Layer(Module):
         return {name: vars(self)[name] for name in arguments if name in vars(self)}
 
     def _describe(self) -> str:
-        settings, leading = self._settings(), []
+        settings = self._settings()
+        leading: list[Any] = []
         for name, argument in inspect.signature(type(self)).parameters.items():
             if settings.get(name) is None or argument.kind is not argument.POSITIONAL_OR_KEYWORD:
                 break
@@ -61,9 +62,8 @@ class Sized(Layer):
 
     def _settings(self) -> dict[str, Any]:
         waiting = self._waiting[1] if self._unsized else {}
-        settings = super()._settings() | {
-            name: value for name, value in waiting.items() if not name.endswith("init")
-        }
+        shown = inspect.signature(type(self)).parameters.keys() - {"init", "hidden_init"}
+        settings = super()._settings() | {name: waiting[name] for name in waiting if name in shown}
         if "bias" in settings:
             settings["bias"] = is_wanted(settings["bias"])
         return settings
@@ -118,7 +118,7 @@ def parameter(
         raise TypeError(f"{expected} to be an initialiser, an array or a Param; got {init!r}.")
     else:
         given = as_array(init)
-        made = Param(given if jnp.issubdtype(given.dtype, jnp.inexact) else given.astype(dtype))
+        made = Param(given if jnp.issubdtype(given.dtype, jnp.inexact) else as_array(init, dtype))
     if made.shape != shape:
         repair = " Transpose it." if made.shape[::-1] == shape else ""
         raise ValueError(f"{expected} of shape {shape}; got {made.shape}.{repair}")

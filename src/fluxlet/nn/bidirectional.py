@@ -50,6 +50,7 @@ def _reversed(x: jax.Array, lengths: Any) -> jax.Array:
     """Each sequence back to front, with its padding still at the end."""
     if lengths is None:
         return x[:, ::-1]
-    lengths, times = checked_lengths(lengths, *x.shape[:2])[:, None], jnp.arange(x.shape[1])[None]
+    lengths = checked_lengths(lengths, x.shape[0], x.shape[1])[:, None]
+    times = jnp.arange(x.shape[1])[None]
     sources = jnp.where(times < lengths, lengths - 1 - times, times)
     return jnp.take_along_axis(x, sources[..., None], 1)

@@ -131,7 +131,9 @@ def truncated_normal(
     # Inverting the distribution is slow, so it serves only the draws that fell outside.
     outside = (values < low) | (values > high)
     limits = (low - mean) / std, (high - mean) / std
-    values[outside] = truncnorm.rvs(*limits, mean, std, outside.sum(), numpy_rng())
+    values[outside] = truncnorm.rvs(
+        *limits, mean, std, size=outside.sum(), random_state=numpy_rng()
+    )
     return values
 
 
@@ -163,7 +165,7 @@ def identity(shape: _Shape, *, gain: float = 1.0) -> Any:
     _require_matrix("identity", shape)
     values = np.zeros(shape, np.float32)
     centre = tuple((size - 1) // 2 for size in shape[:-2])
-    values[centre] = gain * np.eye(*shape[-2:])
+    values[centre] = gain * np.eye(shape[-2], shape[-1])
     return values
 
 

@@ -30,7 +30,7 @@ class WeightNorm(Module):
 
     def _size_from(self, *args: Any, **options: Any) -> None:
         self.layer._size_from(*args, **options)
-        self.layer._unsized = False
+        del self.layer._unsized
         self._measure()
 
     def _measure(self) -> None:
@@ -57,4 +57,5 @@ class WeightNorm(Module):
         # A twin, since other threads and other holders of the layer must not see this weight.
         twin = object.__new__(type(self.layer))
         vars(twin).update(vars(self.layer) | {self.name: scaled})
-        return twin(*args, **options)
+        # The twin has no path, so it is called bare and its errors are this layer's.
+        return type(twin).__call__.__wrapped__(twin, *args, **options)

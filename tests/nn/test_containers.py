@@ -1,0 +1,87 @@
+import operator
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import fluxlet as fl
+from fluxlet import nn, ops
+
+X = np.float32([[-1, 2]])
+
+
+def test_a_chain_is_indexed_by_position_name_and_slice():
+    first, stem, head = nn.Dense(2, 3), nn.Dense(3, 4), nn.Dense(4, 1)
+    model = nn.Chain(first, stem=stem, head=head)
+    assert list(model) == [model[0], model["stem"], model.head] == [first, stem, head]
+    assert model[-1] is model[1:].head is head
+    assert (len(model), list(model[:2])) == (3, [first, stem])
+    assert fl.params(model).paths[::2] == tuple(f"layers.{k}.weight" for k in (0, "stem", "head"))
+    with pytest.raises(KeyError, match=r"'tail'.*'head'"):
+        model["tail"]
+    with pytest.raises(AttributeError, match="tail"):
+        _ = model.tail
+
+
+def test_a_reversed_slice_keeps_its_order():
+    model = nn.Chain(ops.relu, ops.tanh, last=ops.sigmoid)
+    assert list(model[::-1]) == [ops.sigmoid, ops.tanh, ops.relu]
+
+
+def test_a_slice_keeps_the_pinned_mode():
+    model = fl.trainmode(nn.Chain(nn.Dropout(1.0), ops.relu))
+    assert model[:1](X).tolist() == [[0, 0]]
+
+
+def test_a_replaced_layer_is_the_one_that_runs():
+    model = nn.Chain(ops.identity, head=ops.identity)
+    compiled = fl.jit(model)
+    assert compiled(X).tolist() == [[-1, 2]]
+    model.head = ops.relu
+    assert compiled(X).tolist() == [[0, 2]]
+    model[0] = operator.neg
+    assert compiled(X).tolist() == [[1, 0]]
+
+
+def test_the_first_layer_gets_every_argument():
+    assert nn.Chain(lambda a, b, *, c: a + b + c, operator.neg)(1, 2, c=3) == -6
+    assert nn.Chain()(X) is X
+
+
+def test_parallel_pairs_inputs_with_layers():
+    pairwise = nn.Parallel(operator.sub, ops.relu, operator.neg)
+    assert pairwise(X, 2 * X).tolist() == pairwise((X, 2 * X)).tolist() == [[-2, 6]]
+    assert nn.Parallel(operator.sub, ops.relu)(X, -X).tolist() == [[-1, 2]]
+    with pytest.raises(ValueError, match=r"one input or 2.*got 3"):
+        pairwise(X, X, X)
+
+
+@pytest.mark.parametrize("add", [operator.add, jnp.add, np.add, sum, lambda *ys: sum(ys)])
+def test_a_connection_of_two_is_folded_over_more(add):
+    assert nn.Parallel(add, ops.relu, ops.relu, ops.identity)(X).tolist() == [[-1, 6]]
+
+
+def test_a_skip_connection_gives_the_result_then_the_input():
+    joined = nn.SkipConnection(ops.relu, lambda y, x: jnp.concatenate([y, x], -1))
+    assert joined(X).tolist() == [[0, 2, -1, 2]]
+
+
+def test_a_residual_of_another_width_is_named():
+    model = nn.Chain(ops.relu, nn.SkipConnection(nn.Dense(2, 3)))
+    with pytest.raises(ValueError, match=r"at layers\.1: .*\(1, 3\) and \(1, 2\)"):
+        model(X)
+
+
+@pytest.mark.parametrize(
+    ("build", "error", "message"),
+    [
+        (lambda: nn.Chain([nn.Dense(1, 1)]), TypeError, r"Unpack it with \*"),
+        (lambda: nn.Chain(nn.GlobalMeanPool), TypeError, r"Call it: GlobalMeanPool\("),
+        (lambda: nn.Chain(layers=ops.relu), ValueError, "choose another"),
+        (lambda: nn.Parallel(operator.add), ValueError, "at least one layer"),
+        (lambda: nn.Maxout(nn.Dense(2, 1), ops.relu)(X), ValueError, "one shape"),
+    ],
+)
+def test_mistakes_are_named(build, error, message):
+    with pytest.raises(error, match=message):
+        build()

@@ -1,0 +1,80 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import fluxlet as fl
+from fluxlet import nn
+from tests.nn.cases import SEQUENCES, Case
+from tests.nn.comparison import assert_matches_pytorch
+from tests.oracle import assert_close, normal
+
+X, LENGTHS = normal(*SEQUENCES), np.array([3, 5])
+KINDS = ["RNN", "LSTM", "GRU"]
+
+
+def as_state(kind, parts):
+    return tuple(parts) if kind == "LSTM" else parts[0]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_lengths_and_states_in_both_directions_match_packed_sequences(kind):
+    torch = pytest.importorskip("torch")
+    from tests.nn.in_torch import recurrent_call
+
+    def ours(layer, x, start):
+        padded = jnp.where((np.arange(5) < LENGTHS[:, None])[..., None], x, np.nan)
+        state = [as_state(kind, start[:, direction]) for direction in (0, 1)]
+        y, states = layer(padded, state, lengths=LENGTHS, return_state=True)
+        return y, jax.tree.map(lambda *parts: jnp.stack(parts), *states)
+
+    def theirs(layer, w, x, start):
+        packed = torch.nn.utils.rnn.pack_padded_sequence(x, LENGTHS, True, enforce_sorted=False)
+        y, state = recurrent_call(layer, w, packed, as_state(kind, start))
+        return torch.nn.utils.rnn.pad_packed_sequence(y, True)[0], state
+
+    layer = Case(f"Bidirectional({kind}(4, 3))", SEQUENCES).build()
+    assert_matches_pytorch(layer, ours, theirs, X, normal(2, 2, 2, 3))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_cell_scanned_over_time_is_the_layer(kind):
+    layer, cell = (Case(f"{kind}{end}(4, 3)", SEQUENCES).build() for end in ("", "Cell"))
+
+    def run(x):
+        first = cell(x[:, 0])
+        last, _ = fl.scan(lambda state, x: (cell(x, state), None), first, x.swapaxes(0, 1)[1:])
+        return last, layer(x, return_state=True)[1]
+
+    assert_close(*fl.jit(run)(X))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_program_does_not_grow_with_the_length(kind):
+    params, state, apply = fl.functional(getattr(nn, kind)(4, 3))
+    gradient = jax.jit(jax.grad(lambda params, x: apply(params, state, x)[0].sum()))
+    short, long = (gradient.lower(params, np.ones((2, n, 4))).as_text() for n in (20, 2000))
+    assert short.count("\n") == long.count("\n")
+
+
+def test_a_learnt_state_serves_every_example():
+    layer, start = nn.GRU(4, 3), fl.Param(normal(3))
+    assert_close(*fl.jit(lambda: (layer(X, start), layer(X, jnp.stack([start.value] * 2))))())
+
+
+def test_a_length_out_of_range_is_an_error_or_nan():
+    layer = nn.RNN(4, 3)
+    compiled = fl.jit(lambda lengths: layer(X, lengths=lengths))
+    for length in (-1, 6):
+        with pytest.raises(ValueError, match=f"0 to 5; got {length}"):
+            layer(X, lengths=[0, length])
+        empty, wrong = np.asarray(compiled(np.array([0, length])))
+        assert not empty.any()
+        assert np.isnan(wrong).all()
+
+
+def test_a_wrong_state_is_named():
+    with pytest.raises(TypeError, match=r"pair \(h, c\)"):
+        nn.LSTM(4, 3)(X, np.zeros((2, 3)))
+    with pytest.raises(ValueError, match=r"state of shape \(2, 3\).*got \(1, 2, 3\)"):
+        nn.GRU(4, 3)(X, np.zeros((1, 2, 3)))
