@@ -24,15 +24,14 @@ class Query {
 
   void attend(const Outputs& out) {
     std::fill_n(scores_.data(), heads_.size() * padded_, -kInfinity);
-    for_each_visible([&](int64_t head, int64_t key, int64_t key_row, float& score) {
+    for_each_visible(p_.k, p_.size, [&](int64_t head, int64_t key, const float* k, float& score) {
       const float* q = p_.q + p_.query_row(example_, head, query_) * p_.size;
-      score = dot(q, p_.k + key_row * p_.size, p_.size) * p_.scale;
+      score = dot(q, k, p_.size) * p_.scale;
       if (p_.bias.data) score += p_.bias.data[p_.bias.offset(example_, head, query_, key)];
     });
     for (int64_t head = heads_.begin; head < heads_.end; ++head) softmax(head, out);
     const int64_t size = p_.value_size;
-    for_each_visible([&](int64_t head, int64_t, int64_t key_row, float weight) {
-      const float* v = p_.v + key_row * size;
+    for_each_visible(p_.v, size, [&](int64_t head, int64_t, const float* v, float weight) {
       float* y = out.y + p_.query_row(example_, head, query_) * size;
       for_each_vector(size, [&](int64_t j, int64_t lanes) FLUXLET_INLINE_LAMBDA {
         store(y + j, load(y + j, lanes) + weight * load(v + j, lanes), lanes);
@@ -52,15 +51,21 @@ class Query {
     return key;
   }
 
+  // Calls visit(head, key, its row of `rows`, its score), where `rows` is k or v.
   template <class Visit>
-  FLUXLET_INLINE void for_each_visible(Visit visit) {
+  FLUXLET_INLINE void for_each_visible(const float* rows, int64_t size, Visit visit) {
+    constexpr int64_t kKeysAhead = 4;
     const int64_t group = p_.group(), first_row = p_.key_row(example_, heads_.begin, 0);
+    const int64_t first_member = heads_.begin % group;
     for (int64_t key = 0; key < keys_; ++key) {
-      int64_t row = first_row + key * p_.key_heads, member = heads_.begin % group;
+      const float* row = rows + (first_row + key * p_.key_heads) * size;
+      const int64_t ahead = std::min(kKeysAhead, keys_ - 1 - key) * p_.key_heads * size;
+      int64_t member = first_member;
       for (int64_t head = heads_.begin; head < heads_.end; ++head) {
-        if (visible(head, key))
-          visit(head, key, row, scores_[(head - heads_.begin) * padded_ + key]);
-        if (++member == group) member = 0, ++row;
+        for (int64_t j = 0; j < size; j += 16) __builtin_prefetch(row + ahead + j);
+        float& score = scores_[(head - heads_.begin) * padded_ + key];
+        if (visible(head, key)) visit(head, key, row, score);
+        if (++member == group) member = 0, row += size;
       }
     }
   }

@@ -2,6 +2,7 @@
 // own cache as it goes, so threads share nothing and never wait for each other.
 #include "dense/matmul.h"
 #include "gemm/product.h"
+#include "parallel/partial_sums.h"
 #include "parallel/scratch.h"
 #include "parallel/share.h"
 #include "simd/math.h"
@@ -44,6 +45,10 @@ Blocks choose_blocks(const Matmul& m, int64_t threads) {
     } else {
       break;
     }
+  }
+  // Or some threads would stand idle through the last block.
+  if (blocks.count() % threads != 0 && blocks.rows.count() > threads) {
+    blocks.rows = Pieces(m.rows, round_up(blocks.rows.count(), threads), unit);
   }
   return blocks;
 }
@@ -137,25 +142,17 @@ void multiply_block(const Matmul& m, Range rows, Range columns, Range part) {
 void multiply_in_blocks(Team& team, const Matmul& m) {
   const int64_t work = m.rows * m.depth * round_up(m.columns, kLanes) / kLanes;
   const Blocks blocks = choose_blocks(m, threads_for(team, work));
-  // Each part of the depth but the first leaves its c, and then its sums of b, in `partial`.
-  const int64_t others = blocks.parts.count() - 1, size = m.rows * m.columns;
-  Scratch<> partial(others * (size + m.columns));
-  float* partial_b_sums = partial + others * size;
+  const PartialSums c(m.c, m.rows * m.columns, blocks.parts.count());
+  const PartialSums b_sums(m.b_sums, m.columns, blocks.parts.count());
   share(team, work, blocks.count(), [&](int64_t item) {
     const Range columns = blocks.columns[take_digit(item, blocks.columns.count())];
     const Range rows = blocks.rows[take_digit(item, blocks.rows.count())];
     Matmul part = m;
-    if (item > 0) part.c = partial + (item - 1) * size;
-    if (item > 0 && m.b_sums) part.b_sums = partial_b_sums + (item - 1) * m.columns;
+    part.c = c[item], part.b_sums = b_sums[item];
     multiply_block(part, rows, columns, blocks.parts[item]);
   });
-  if (others == 0) return;
-  const Pieces pieces = Pieces::of_size(size, 4096, kLanes);
-  team.for_each(pieces.count(), [&](int64_t item) {
-    const Range piece = pieces[item];
-    add_rows(partial + piece.begin, others, size, piece.size(), m.c + piece.begin);
-  });
-  if (m.b_sums) add_rows(partial_b_sums, others, m.columns, m.columns, m.b_sums);
+  c.add_up(team);
+  b_sums.add_up(team);
 }
 
 }  // namespace fluxlet

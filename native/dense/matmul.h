@@ -22,7 +22,7 @@ struct Matmul {
   const float* bias = nullptr;
   Activation activation = Activation::kIdentity;
   float* slopes = nullptr;  // If given, gets the derivative of a smooth activation, shaped like c.
-  float* b_sums = nullptr;  // If given, gets the sum of b's rows. Only with `a_transposed`.
+  float* b_sums = nullptr;  // Gets the sum of b's rows; given if, and only if, `a_transposed`.
 };
 
 // Beyond this many rows, copying b into panels pays for itself.

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "dense/matmul.h"
+#include "parallel/partial_sums.h"
 #include "parallel/range.h"
-#include "parallel/scratch.h"
 #include "parallel/share.h"
 #include "simd/math.h"
 
@@ -41,9 +41,9 @@ void combine_rows(Team& team, const Matmul& m) {
   const int64_t size = m.rows * m.columns;
   const Pieces parts(m.depth, std::min(kMostParts, m.depth * m.columns / kPieceSize), kStreams);
   const Pieces spans = Pieces::of_size(m.columns, 4096 / m.rows, kLanes);
-  Scratch<> partial((parts.count() - 1) * size);
+  const PartialSums partial(m.c, size, parts.count());
   share(team, work_of(m), parts.count(), [&](int64_t part) {
-    float* sums = part == 0 ? m.c : partial + (part - 1) * size;
+    float* sums = partial[part];
     std::fill_n(sums, size, 0.f);
     const auto [begin, end] = parts[part];
     const int64_t apart = (end - begin) / kStreams;
@@ -54,7 +54,7 @@ void combine_rows(Team& team, const Matmul& m) {
       add_terms<1>(m, k, 0, {0, m.columns}, sums);
     }
   });
-  add_rows(partial, parts.count() - 1, size, size, m.c);
+  partial.add_up(team);
 }
 
 // Fills kCount columns of c, `apart` columns from each other.

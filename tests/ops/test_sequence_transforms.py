@@ -1,7 +1,6 @@
 """Each op of a sequence model, under every transform, precision, instruction set and sharding."""
 
 import functools
-import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,10 +13,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 from fluxlet import ops
 from fluxlet.ops.cross_entropy import label_cross_entropy
 from fluxlet.ops.dense import dense
-from fluxlet.ops.native import library
 from fluxlet.ops.recurrent import gru, lstm
 from fluxlet.placement.mesh import DATA_AXIS, data_mesh
-from tests.oracle import assert_close, normal, value_and_gradients
+from tests.oracle import assert_close, kernels_in, normal, value_and_gradients
 
 BATCH = 4
 LENGTHS = np.array([5, 0, 3, 5], np.int32)
@@ -59,16 +57,6 @@ DX, DW = normal(BATCH, 5, 6, seed=2), normal(6, 24, seed=2)
 pytestmark = pytest.mark.parametrize("name", OPS)
 
 
-@pytest.fixture(params=library.INSTRUCTION_SETS)
-def instruction_set(request, monkeypatch):
-    if request.param not in library.supported_instruction_sets():
-        pytest.skip("this processor lacks it")
-    monkeypatch.setenv("FLUXLET_ISA", request.param)
-    library.status.cache_clear()
-    yield request.param
-    library.status.cache_clear()
-
-
 @functools.cache
 def in_float64(name, distance=0):
     """The value and both gradients, `distance` along (DX, DW)."""
@@ -88,10 +76,6 @@ def np_arrays(arrays):
 def assert_all_close(actual, expected, tolerance=2e-5):
     for ours, theirs in zip(actual, expected, strict=True):
         assert_close(ours, theirs, tolerance)
-
-
-def kernels_in(program):
-    return set(re.findall(r'kernel = "(\w+)"', program.as_text()))
 
 
 def test_each_instruction_set(name, instruction_set):
@@ -122,6 +106,14 @@ def test_vmap(name):
     results = jax.jit(jax.vmap(compiled(name)))(np.stack([X, X + DX]), np.stack([W, W + DW]))
     for index in range(2):
         assert_all_close([result[index] for result in results], in_float64(name, index))
+
+
+def test_vmap_over_the_data_alone_keeps_the_kernels(name):
+    mapped = jax.jit(jax.vmap(compiled(name), in_axes=(1, None)))
+    stacked = np.stack([DX, X], 1)
+    program = mapped.lower(stacked, W).compile()
+    assert name in kernels_in(program)
+    assert_all_close([result[1] for result in program(stacked, W)], in_float64(name))
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(jnp.float16, 6e-3), (jnp.bfloat16, 5e-2)])

@@ -139,16 +139,17 @@ def _kernels_for(shared: tuple[int, ...]) -> tuple[Callable[..., tuple[Array, ..
     if 4 in shared:
         grad_bias = Kernel(_attention_grad_bias, _summed_grad_bias, split)
     else:
-        grad_bias = Kernel(_attention_grad_bias, _native_grad_bias, split, (0,))
+        grad_bias = Kernel(_attention_grad_bias, _native_grad_bias, split, (0,), separable=True)
     return (
-        Kernel(_attention, _native, split, (0, 1, 2), cuda=_on_cuda),
-        Kernel(_attention_grad, _native_grad, split, (0, 1, 2), cuda=_grad_on_cuda),
+        Kernel(_attention, _native, split, (0, 1, 2), cuda=_on_cuda, separable=True),
+        Kernel(_attention_grad, _native_grad, split, (0, 1, 2), cuda=_grad_on_cuda, separable=True),
         grad_bias,
     )
 
 
 def _kernels(inputs: Sequence[Any]) -> tuple[Callable[..., tuple[Array, ...]], ...]:
-    return _kernels_for(tuple(i for i in (3, 4) if inputs[i] is None or inputs[i].shape[0] == 1))
+    batch = inputs[0].shape[0]
+    return _kernels_for(tuple(i for i in (3, 4) if inputs[i] is None or inputs[i].shape[0] != batch))
 
 
 def _forward(*inputs: Any, **options: Any) -> Any:

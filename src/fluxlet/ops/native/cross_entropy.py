@@ -47,8 +47,8 @@ def _native_grad(logits: Array, labels: Array, *rows: Array) -> Sequence[Array]:
     return library.call("cross_entropy_grad", inputs, [logits.shape], sizes, in_place={0: 0})
 
 
-_value = Kernel(_cross_entropy, _native, split_inputs=(0, 1), split_outputs=(0, 1, 2))
-_gradient = Kernel(_cross_entropy_grad, _native_grad, (0, 1, 2, 3, 4), split_outputs=(0,))
+_value = Kernel(_cross_entropy, _native, (0, 1), (0, 1, 2), separable=True)
+_gradient = Kernel(_cross_entropy_grad, _native_grad, (0, 1, 2, 3, 4), (0,), separable=True)
 
 
 def _forward(logits: Array, labels: Array) -> Any:

@@ -74,7 +74,7 @@ def _native_grad_weight(x: Array, dy: Array) -> Sequence[Array]:
     return sum_over_shards(library.call("dense_grad_weight", (x, dy), shapes, ints))
 
 
-_product = Kernel(_dense, _native_dense, split_inputs=(0,), split_outputs=(0, 1))
+_product = Kernel(_dense, _native_dense, split_inputs=(0,), split_outputs=(0, 1), separable=True)
 
 grad_weight = Kernel(_dense_grad_weight, _native_grad_weight, split_inputs=(0, 1))
 """`(x, dy) -> (dw, db)`."""

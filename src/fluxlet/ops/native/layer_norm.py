@@ -58,7 +58,7 @@ def _native_grad(
     return dx, *sum_over_shards(sums)
 
 
-_value = Kernel(plain_layer_norm, _native, split_inputs=(0,), split_outputs=(0,))
+_value = Kernel(plain_layer_norm, _native, split_inputs=(0,), split_outputs=(0,), separable=True)
 _gradient = Kernel(_layer_norm_grad, _native_grad, split_inputs=(0, 2), split_outputs=(0,))
 
 

@@ -90,8 +90,8 @@ def _native_grad(*inputs: Any, cell: Cell) -> Sequence[Array]:
     return library.call(f"{cell.name}_grad", inputs, shapes, memos.shape, in_place={1: 0})
 
 
-_value = Kernel(_recur, _native, (0, 1, 2, 3), (0, 1, 2, 3, 4))
-_gradient = Kernel(_recur_grad, _native_grad, (0, 1, 2, 3, 4, 6, 7, 8), (0, 1, 2))
+_value = Kernel(_recur, _native, (0, 1, 2, 3), (0, 1, 2, 3, 4), separable=True)
+_gradient = Kernel(_recur_grad, _native_grad, (0, 1, 2, 3, 4, 6, 7, 8), (0, 1, 2), separable=True)
 
 
 def _forward(*inputs: Any, cell: Cell) -> Any:
