@@ -1,0 +1,105 @@
+"""The examples that build and train a model from the layers, each at a tiny size."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.data.idx_files import idx_bytes
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+TEXT = "A café, a rose.\n" * 40
+TINY_GPT = ("--steps", 40, "--context", 4, "--width", 16, "--blocks", 1)
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Runs an example in an empty folder, and returns its globals and what it printed."""
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        return runpy.run_path(str(EXAMPLES / name), run_name="__main__"), capsys.readouterr().out
+
+    monkeypatch.chdir(tmp_path)
+    return run
+
+
+@pytest.fixture
+def stripes(tmp_path):
+    """A folder in Fashion-MNIST's format, whose labels say where a white stripe is."""
+    for part, count in (("train", 500), ("t10k", 100)):
+        labels = np.arange(count, dtype=np.uint8) % 2
+        images = np.zeros((count, 28, 28), np.uint8)
+        images[labels == 0, :7] = images[labels == 1, -7:] = 255
+        (tmp_path / f"{part}-images-idx3-ubyte").write_bytes(idx_bytes(images))
+        (tmp_path / f"{part}-labels-idx1-ubyte").write_bytes(idx_bytes(labels))
+    return tmp_path
+
+
+def figure(name, printed):
+    return float(re.search(rf"{name} ([\d.]+)", printed)[1])
+
+
+def test_digits(run):
+    pytest.importorskip("sklearn")
+    _, printed = run("digits.py", "--epochs", 3, "--width", 16)
+    assert figure("held-out accuracy", printed) > 90
+
+
+def test_fashion_mnist(run, stripes):
+    _, printed = run("fashion_mnist.py", "--data", stripes)
+    assert figure("test accuracy", printed) == 100
+
+
+def test_autoencoder(run, stripes):
+    image = pytest.importorskip("matplotlib.image")
+    run("autoencoder.py", "--data", stripes, "--epochs", 10)
+    originals, rebuilt = np.split(image.imread("autoencoder.png")[..., 0], 2)
+    assert originals.std() > 0.4
+    assert np.abs(originals - rebuilt).mean() < 0.1
+
+
+def test_gan(run):
+    script, _ = run("gan.py", "--steps", 150)
+    # An untrained generator's points lie near the origin, and the data on a ring of radius 2.
+    assert 1.3 < np.linalg.norm(script["points"], axis=1).mean() < 2.7
+
+
+def test_char_gpt_learns_a_text_however_it_was_saved(run, tmp_path):
+    file = tmp_path / "text.txt"
+    file.write_bytes(TEXT.encode())
+    script, printed = run("char_gpt.py", file, *TINY_GPT)
+    assert figure("held-out loss", printed) < 0.8 * np.log(len(set(TEXT)))
+    assert printed.count("---\n") == 2
+    resaved = [
+        TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
+        TEXT.replace("\n", "\r").encode("utf-16"),
+        ("\ufeff" + TEXT).encode("utf-16-be"),
+        TEXT.encode("utf-32"),
+        TEXT.replace("é", "e\u0301").encode(),
+    ]
+    for content in resaved:
+        file.write_bytes(content)
+        assert script["read_text"](file, None) == TEXT
+    file.write_bytes(TEXT.encode("cp1252"))
+    assert script["read_text"](file, "cp1252") == TEXT
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (TEXT.encode("cp1252"), "--encoding cp1252"),
+        (b"A\0 \0r\0o\0s\0e\0" * 40, "NUL bytes"),
+        (b"", "has 0 characters"),
+        (None, "No such file"),
+    ],
+    ids=["cp1252", "unmarked utf-16", "empty", "missing"],
+)
+def test_char_gpt_says_why_it_cannot_use_a_file(run, tmp_path, content, message):
+    if content is not None:
+        (tmp_path / "text.txt").write_bytes(content)
+    with pytest.raises(SystemExit, match=message):
+        run("char_gpt.py", "text.txt", *TINY_GPT)
