@@ -1,0 +1,193 @@
+"""What XLA would be given on a GPU, checked without one."""
+
+import re
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.interpreters import mlir
+
+import fluxlet as fl
+from fluxlet import ops
+from fluxlet.ops.native.lowering import lower_on_cuda, new_primitive
+from fluxlet.placement.mesh import data_mesh
+from tests.gpu.cases import (
+    CALLS,
+    FILTER,
+    IMAGE,
+    LABELS,
+    MASK,
+    NETWORKS,
+    QKV,
+    call,
+    convolutional,
+    trainer_for,
+    transformer,
+    with_gradients,
+)
+
+on_each_gpu = pytest.mark.parametrize("platform", ["cuda", "rocm"])
+CUDNN_ATTENTION = {"__cudnn$fmhaSoftmax", "__cudnn$fmhaSoftmaxBackward"}
+CUDNN_VERSIONS = "jax._src.cudnn.fused_attention_stablehlo.cuda_versions"
+
+
+@pytest.fixture(autouse=True)
+def _with_cudnn(monkeypatch):
+    """As if this machine had cuDNN and a GPU for it, whatever it has."""
+    monkeypatch.setattr("fluxlet.ops.native.cudnn._gpus_have_fused_attention", lambda: True)
+    monkeypatch.setattr(CUDNN_VERSIONS, SimpleNamespace(cudnn_get_version=lambda: 91200))
+
+
+def lowered(f, arrays, platform):
+    """The text of `f` with its gradients."""
+    traced = jax.jit(lambda *arrays: with_gradients(f, *arrays)).trace(*arrays)
+    return traced.lower(lowering_platforms=(platform,)).as_text()
+
+
+def lowered_step(network, platform, **options):
+    model, x = network()
+    return trainer_for(model, **options)._lower(x, LABELS, platforms=(platform,)).as_text()
+
+
+def custom_calls(text):
+    """The functions outside XLA that a program calls."""
+    targets = set(re.findall(r'custom_call @"?([^\s"(]+)', text))
+    return targets - {"Sharding", "CustomSPMDPartitioning"}
+
+
+def convolutions(text):
+    """The layouts, window, groups and types of each convolution, less those that XLA drops.
+
+    Those are forward passes, left unused by the derivation of a backward one.
+    """
+    return set(re.findall(r"stablehlo\.convolution\(.*?\)(.*)", text))
+
+
+def test_every_op_has_a_case():
+    assert {each.name for calls in CALLS.values() for each in calls} == set(ops.__all__)
+
+
+@on_each_gpu
+@pytest.mark.parametrize("calls", CALLS.values(), ids=CALLS)
+def test_ops_and_their_gradients_are_plain_xla(calls, platform):
+    for each in calls:
+        assert custom_calls(lowered(each, each.arrays, platform)) == set(), each.name
+
+
+def test_our_cpu_calls_would_be_noticed():
+    conv = call("conv", IMAGE, FILTER)
+    targets = custom_calls(lowered(conv, conv.arrays, "cpu"))
+    assert any(name.startswith("fluxlet") for name in targets) == bool(fl.info().isa)
+
+
+@on_each_gpu
+@pytest.mark.parametrize(
+    "conv",
+    [
+        call("conv", IMAGE, FILTER, padding=((1, 1), (1, 1)), algorithm="winograd"),
+        call("conv", IMAGE, (3, 2, 4, 6), stride=2, padding=((0, 1), (2, 0)), groups=2),
+        call("conv", IMAGE, (5, 5, 1, 8), groups=8),
+        call("conv", (2, 12, 4), (3, 4, 8), dilation=2),
+        call("conv", (2, 4, 4, 4, 2), (2, 2, 2, 2, 4)),
+        call("conv_bias_act", IMAGE, FILTER, (16,), activation=ops.relu),
+    ],
+)
+def test_the_three_passes_are_the_convolutions_that_jax_itself_gives_xla(conv, platform):
+    def plain(x, w):
+        axes, option = "DHW"[5 - x.ndim :], conv.options.get
+        return jax.lax.conv_general_dilated(
+            x,
+            w,
+            window_strides=[option("stride", 1)] * len(axes),
+            padding=option("padding", "VALID"),
+            rhs_dilation=[option("dilation", 1)] * len(axes),
+            dimension_numbers=(f"N{axes}C", f"{axes}IO", f"N{axes}C"),
+            feature_group_count=option("groups", 1),
+        )
+
+    ours = convolutions(lowered(conv, conv.arrays, platform))
+    assert len(ours) == 3
+    assert ours == convolutions(lowered(plain, conv.arrays[:2], platform))
+
+
+def attention(dtype=jnp.bfloat16, *, keys=16, key_heads=4, size=8, **options):
+    q, k, v = (x[..., :size].astype(dtype) for x in QKV)
+    return call("attention", q, k[:, :keys, :key_heads], v[:, :keys, :key_heads], **options)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [attention(), attention(jnp.float16, causal=True), attention(key_heads=2), attention(keys=12)],
+)
+def test_attention_asks_for_cudnn_on_cuda_alone(case):
+    assert custom_calls(lowered(case, case.arrays, "cuda")) == CUDNN_ATTENTION
+    assert custom_calls(lowered(case, case.arrays, "rocm")) == set()
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        attention(jnp.float32),
+        attention(size=6),
+        attention(mask=MASK),
+        attention(bias=np.zeros((16, 16), np.float32)),
+        attention(keys=12, causal=True),
+        attention(dropout=0.1, key=jax.random.key(0)),
+    ],
+)
+def test_attention_is_plain_where_cudnn_would_refuse_or_differ(case):
+    assert custom_calls(lowered(case, case.arrays, "cuda")) == set()
+
+
+def test_attention_is_plain_without_cudnn(monkeypatch):
+    monkeypatch.setattr(CUDNN_VERSIONS, None)
+    case = attention(keys=10)  # Its own shape, since JAX remembers what it has traced.
+    assert custom_calls(lowered(case, case.arrays, "cuda")) == set()
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_the_wrapper_around_cudnn_compiles_and_runs(count):
+    """On the CPU, with a stand-in for cuDNN that reports how many rows it was given."""
+    primitive = new_primitive("rows", multiple_results=True)
+    primitive.def_abstract_eval(lambda x: [x])
+    ways = {"native": lambda x: (x + len(x),), "portable": lambda x: (x,)}
+    mlir.register_lowering(
+        primitive,
+        lambda ctx, x: lower_on_cuda(ctx, [x], **ways, split_inputs=[True], split_outputs=[True]),
+    )
+    with jax.set_mesh(data_mesh(jax.devices("cpu")[:count])) if count > 1 else nullcontext():
+        [rows] = jax.jit(primitive.bind)(np.zeros(4))
+    assert rows.tolist() == [4 // count] * 4
+
+
+@on_each_gpu
+@pytest.mark.parametrize("network", NETWORKS)
+def test_a_training_step_is_plain_xla(network, platform):
+    text = lowered_step(network, platform)
+    assert custom_calls(text) == set()
+    # Three passes for each of two layers, less the gradient of the images.
+    assert len(convolutions(text)) == (5 if network is convolutional else 0)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_mixed_precision_step_gives_cudnn_each_shard_of_the_batch(count):
+    devices = jax.devices("cpu")[:count] if count > 1 else None
+    text = lowered_step(transformer, "cuda", precision="bf16", devices=devices)
+    assert custom_calls(text) == CUDNN_ATTENTION
+    batches = re.findall(r"custom_call @.*fmha.* : \(tensor<(\d+)x", text)
+    assert set(batches) == {str(len(LABELS) // count)}
+
+
+@on_each_gpu
+def test_a_sharded_step_is_plain_xla(platform):
+    text = lowered_step(convolutional, platform, devices=jax.devices("cpu")[:2], shard="params")
+    assert "num_partitions = 2" in text
+    assert (custom_calls(text), len(convolutions(text))) == (set(), 5)
+
+
+def test_an_exported_model_calls_nothing_outside_xla():
+    model, x = transformer()
+    assert custom_calls(fl.export(fl.bf16(model), x).mlir_module()) <= {"shape_assertion"}

@@ -1,0 +1,150 @@
+"""Ops, layers and training give the CPU's results on another device.
+
+That device is the GPU under `make test-gpu`, and otherwise a second CPU device.
+"""
+
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import fluxlet as fl
+from fluxlet import data, ops
+from tests.gpu.cases import (
+    CALLS,
+    LABELS,
+    NETWORKS,
+    convolutional,
+    trainer_for,
+    transformer,
+    with_gradients,
+)
+from tests.nn import cases as layers
+from tests.oracle import assert_close, normal
+
+
+@pytest.fixture(scope="module")
+def devices():
+    """The CPU, then the device under test. Asking for a GPU where there is none is an error."""
+    platform = os.environ.get("FLUXLET_TEST_DEVICE", "cpu")
+    return jax.devices("cpu")[0], jax.devices(platform)[1 if platform == "cpu" else 0]
+
+
+@pytest.fixture(autouse=True)
+def _full_precision():
+    """Recent NVIDIA GPUs otherwise multiply float32 with ten bits of mantissa."""
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+def assert_same_on_both(compute, devices, tolerance=1e-4):
+    """`compute(device)` gives a dict of arrays on that device, which must not depend on it."""
+    results = []
+    for device in devices:
+        fl.seed(0)
+        results.append(compute(device))
+        assert {d for array in results[-1].values() for d in array.devices()} == {device}
+    expected, actual = results
+    assert actual.keys() == expected.keys()
+    for name in expected:
+        try:
+            assert actual[name].dtype == expected[name].dtype
+            assert np.isfinite(np.asarray(expected[name], np.float64)).all()
+            assert_close(actual[name], expected[name], tolerance)
+        except AssertionError as error:
+            error.add_note(f"in {name}")
+            raise
+
+
+def joined(arrays, device):
+    assert {d for array in arrays for d in array.devices()} == {device}
+    return jax.device_put(np.concatenate([np.asarray(array).ravel() for array in arrays]), device)
+
+
+@pytest.mark.parametrize("calls", CALLS.values(), ids=CALLS)
+def test_ops_and_their_gradients(calls, devices):
+    @jax.jit
+    def run(arrays):
+        return {
+            f"call {i} ({call.name}), result {j}": result
+            for i, call in enumerate(calls)
+            for j, result in enumerate(with_gradients(call, *arrays[i]))
+        }
+
+    arrays = [call.arrays for call in calls]
+    assert_same_on_both(lambda device: run(jax.device_put(arrays, device)), devices)
+
+
+@pytest.mark.parametrize(("dtype", "key_heads"), [(jnp.bfloat16, 4), (jnp.float16, 2)])
+def test_attention_in_half_precision_which_cudnn_serves(dtype, key_heads, devices):
+    q, dy = (normal(2, 64, 4, 32, seed=seed).astype(dtype) for seed in (0, 1))
+    k, v = (normal(2, 64, key_heads, 32, seed=seed).astype(dtype) for seed in (2, 3))
+
+    @jax.jit
+    def run(q, k, v):
+        y, pull_back = jax.vjp(lambda *qkv: ops.attention(*qkv, causal=True), q, k, v)
+        return dict(zip(("y", "dq", "dk", "dv"), (y, *pull_back(dy)), strict=True))
+
+    tolerance = 4 * float(jnp.finfo(dtype).eps)
+    assert_same_on_both(lambda device: run(*jax.device_put((q, k, v), device)), devices, tolerance)
+
+
+@layers.each(layers.CASES)
+def test_layers_and_their_gradients(case, devices):
+    def run(device):
+        x = case.x if case.x.dtype.kind == "i" else fl.Param(case.x)
+        tree = fl.to_device({"layer": case.build(), "x": x, "scale": fl.Param(1.0)}, device)
+
+        def projected(tree):
+            y = tree["scale"] * layers.output(tree["layer"], tree["x"])
+            return (y * normal(*y.shape, seed=1)).sum(), y
+
+        (_, y), grads = fl.jit(lambda: fl.value_and_gradient(projected, tree, has_aux=True))()
+        # Some are exactly 0, as for a bias before a softmax, so all share one scale.
+        return {"y": y, "gradients": joined(grads.values(), device)}
+
+    assert_same_on_both(run, devices)
+
+
+@pytest.mark.parametrize("network", NETWORKS)
+def test_training(network, devices):
+    def train(device):
+        model, x = network()
+        model = fl.to_device(model, device)
+        before = joined(floating_state(model), device)
+        trainer = trainer_for(model)
+        loader = fl.to_device(data.DataLoader((x, LABELS), 4, shuffle=True), device)
+        trainer.fit(loader, epochs=2, progress=False)
+        assert (trainer.steps, trainer.skipped) == (4, 0)
+        after = joined(floating_state(model), device)
+        loss = jax.device_put(np.float32(trainer.evaluate(loader)["loss"]), device)
+        return {"the change in weights and statistics": after - before, "loss": loss}
+
+    assert_same_on_both(train, devices, tolerance=1e-3)
+
+
+def floating_state(model):
+    return [array for array in fl.state(model).values() if array.dtype == np.float32]
+
+
+@pytest.mark.parametrize("precision", ["bf16", "f16"])
+def test_training_in_mixed_precision(precision, devices):
+    def train(device):
+        model, x = transformer()
+        trainer = trainer_for(fl.to_device(model, device), precision=precision)
+        losses = jnp.stack([trainer.step(x, LABELS) for _ in range(8)])
+        assert losses[-1] < 0.9 * losses[0]
+        return {"losses": losses}
+
+    assert_same_on_both(train, devices, tolerance=2e-2)
+
+
+def test_a_checkpoint_moves_between_the_devices(devices, tmp_path):
+    source, target = (fl.to_device(convolutional()[0], device) for device in reversed(devices))
+    fl.save(tmp_path / "model.safetensors", source)
+    loaded = fl.state(fl.load(tmp_path / "model.safetensors", target))
+    for path, array in fl.state(source).items():
+        assert loaded[path].devices() == {devices[0]}
+        np.testing.assert_array_equal(loaded[path], array)
