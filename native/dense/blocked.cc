@@ -131,9 +131,10 @@ void multiply_block(const Matmul& m, Range rows, Range columns, Range part) {
       if (m.b_sums && rows.begin == 0) sum_panel_rows(p, m.b_sums + j);
     }
   }
-  if (m.activation <= Activation::kRelu) return;
-  for (int64_t i = rows.begin; i < rows.end; ++i) {
-    activate(m, i * m.columns + columns.begin, columns.size());
+  if (m.activation <= Activation::kRelu) return;  // The tiles have applied it.
+  const int64_t together = columns.size() == m.columns ? rows.size() : 1;
+  for (int64_t i = rows.begin; i < rows.end; i += together) {
+    activate(m, i * m.columns + columns.begin, together * columns.size());
   }
 }
 

@@ -12,7 +12,7 @@ FLUXLET_KERNEL(dense) {
   m.bias = call.input(2);
   m.activation = Activation(n[4]);
   m.slopes = n[5] ? call.output(1) : nullptr;
-  m.rows <= kFewRows ? multiply_streaming(call.team, m) : multiply_in_blocks(call.team, m);
+  multiply(call.team, m);
 }
 
 // x, dy -> dw, dbias. ints: rows, inputs, outputs.
@@ -20,7 +20,7 @@ FLUXLET_KERNEL(dense_grad_weight) {
   const int64_t* n = call.ints;
   Matmul m = {n[1], n[0], n[2], call.input(0), true, call.input(1), false, call.output(0)};
   m.b_sums = call.output(1);
-  multiply_in_blocks(call.team, m);
+  multiply(call.team, m);
 }
 
 }  // namespace fluxlet

@@ -25,12 +25,13 @@ struct Matmul {
   float* b_sums = nullptr;  // Gets the sum of b's rows; given if, and only if, `a_transposed`.
 };
 
-// Beyond this many rows, copying b into panels pays for itself.
-constexpr int64_t kFewRows = 8;
+// Takes whichever of the routes below suits the shape.
+void multiply(Team& team, const Matmul& m);
 
 void multiply_in_blocks(Team& team, const Matmul& m);
 
 // For an `a` that is not transposed and has few rows: reads b once, in the order it is stored.
+// Applies neither the bias nor the activation.
 void multiply_streaming(Team& team, const Matmul& m);
 
 // Applies m.activation in place to `count` numbers of c, from `offset` on.

@@ -90,10 +90,6 @@ void dot_rows(Team& team, const Matmul& m) {
 
 void multiply_streaming(Team& team, const Matmul& m) {
   m.b_transposed ? dot_rows(team, m) : combine_rows(team, m);
-  for (int64_t i = 0; m.bias && i < m.rows; ++i) {
-    add_rows(m.bias, 1, 0, m.columns, m.c + i * m.columns);
-  }
-  activate(m, 0, m.rows * m.columns);
 }
 
 }  // namespace fluxlet

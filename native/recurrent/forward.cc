@@ -30,7 +30,9 @@ class Forward {
   void run() {
     std::copy_n(call_.input(2), n_.examples * n_.units, h_);
     if (c_) std::copy_n(call_.input(3), n_.examples * n_.units, c_);
-    share(call_.team, 4 * kGates * n_.units * panels_, panels_, [&](int64_t i) { pack_panel(i); });
+    const Pieces runs(panels_, call_.team.threads());
+    share(call_.team, 8 * kGates * n_.units * panels_, runs.count(),
+          [&](int64_t i) { pack_panels(runs[i]); });
     run_turns(call_.team, n_, kGates, n_.steps, panels_,
               [&](int64_t t, Range examples, Range panels) { step(t, examples, panels); });
   }
@@ -40,14 +42,16 @@ class Forward {
 
   float* panel_at(int64_t panel) const { return weight_ + panel * (n_.units + 1) * kWidth; }
 
-  void pack_panel(int64_t panel) const {
-    const int64_t lanes = std::min(kLanes, n_.units - panel * kLanes);
-    const float* bias = call_.input(5);
-    for (int64_t g = 0; g < kGates; ++g) {
-      const int64_t column = g * n_.units + panel * kLanes;
-      float* to = panel_at(panel) + g * kLanes;
-      pack(call_.input(4) + column, kGates * n_.units, n_.units, lanes, to, kWidth);
-      store(to + n_.units * kWidth, bias ? load(bias + column, lanes) : Vec{});
+  void pack_panels(Range panels) const {
+    const int64_t units = n_.units;
+    for (int64_t k = 0; k < units + (call_.input(5) != nullptr); ++k) {
+      const float* row = k < units ? call_.input(4) + k * kGates * units : call_.input(5);
+      for (int64_t g = 0; g < kGates; ++g) {
+        for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
+          const Vec some = load(row + g * units + panel * kLanes, units - panel * kLanes);
+          store(panel_at(panel) + k * kWidth + g * kLanes, some);
+        }
+      }
     }
   }
 

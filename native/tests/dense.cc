@@ -62,11 +62,14 @@ FLUXLET_TEST(dense_in_several_blocks) {
   for (const bool transposed : {false, true}) {
     check_forward(610, 21, 70, transposed, 1);
     check_forward(13, 530, 131, transposed, 3);
+    check_forward(37, 70, 1 + 3 * transposed, transposed, 2);
     check_forward(10, 9, 1100, transposed, 2);
     check_forward(1, 301, 709, transposed, 4);
     check_forward(8, 250, 600, transposed, 1);
   }
   check_weight_gradient(1600, 19, 33);
+  check_weight_gradient(1100, 131, 1);
+  check_weight_gradient(70, 5, 3);
   check_weight_gradient(300, 310, 10);
   check_weight_gradient(7, 100, 1100);
 }

@@ -58,7 +58,8 @@ def in_pytorch(kind, lengths, arrays):
 @pytest.mark.parametrize(
     ("sizes", "ragged", "dtype"),
     [
-        ((1, 1, 1), False, np.float32),
+        ((2, 1, 3), False, np.float32),
+        ((1, 2, 1), False, np.float32),
         ((53, 9, 21), True, np.float32),
         ((5, 30, 200), False, np.float32),
         ((4, 6, 3), True, np.float64),

@@ -1,5 +1,6 @@
 """The LSTM and the GRU over whole sequences."""
 
+import functools
 from typing import Any
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 
 from fluxlet.core import as_array
 from fluxlet.ops.dense import dense
-from fluxlet.ops.floating import as_float
+from fluxlet.ops.floating import as_float, widened
 from fluxlet.ops.indexing import checked_lengths, without_padding
 from fluxlet.ops.native.cells import GRU, LSTM, Cell
 from fluxlet.ops.native.recurrent import recur
@@ -67,7 +68,18 @@ def _run(
     terms = dense(without_padding(x, lengths), input_weight, bias)
     dtype = jnp.result_type(terms, hidden_weight)
     arrays = (terms, state[0], state[1] if cell is LSTM else None, hidden_weight, hidden_bias)
-    return recur(lengths, *(None if a is None else a.astype(dtype) for a in arrays), cell=cell)
+    inputs = [None if array is None else array.astype(dtype) for array in arrays]
+    if x.shape[1] == 1 and lengths is None:
+        return _one_step(cell, *inputs)
+    return recur(lengths, *inputs, cell=cell)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _one_step(cell: Cell, terms: jax.Array, h: jax.Array, c: Any, *weights: Any) -> Any:
+    """The loop's kernel first rearranges the hidden weight, which one step does not repay."""
+    state = tuple(map(widened, (h, c)[: cell.states]))
+    state, _, _ = cell.forward(widened(terms[:, 0]), widened(dense(h, *weights)), state)
+    return tuple(x.astype(terms.dtype) for x in (state[0][:, None], *state))
 
 
 def _check_weights(
