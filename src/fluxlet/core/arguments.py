@@ -49,7 +49,7 @@ def skim(values: Iterable[Any], arrays: list[Any], key: list[Any]) -> None:
     its id alone.
     """
     for x in values:
-        cls = type(x)
+        cls: Any = type(x)
         if _is_jax_array(cls):
             arrays.append(x)
             key += (x.aval, x.sharding)

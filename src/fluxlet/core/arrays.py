@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
-from jax.sharding import Sharding, SingleDeviceSharding
+from jax.sharding import Sharding, make_single_device_sharding
+
+_WIDE = frozenset(map(np.dtype, (np.float64, np.complex128)))
 
 
 def as_array(x: Any, dtype: Any = None) -> jax.Array:
@@ -16,14 +18,14 @@ def as_array(x: Any, dtype: Any = None) -> jax.Array:
     As in JAX, 64-bit NumPy data becomes 32-bit unless `dtype` asks for it.
     """
     if not isinstance(x, jax.Array):
-        if hasattr(x, "__jax_array__"):
+        if callable(getattr(type(x), "__jax_array__", None)):
             x = x.__jax_array__()
         elif isinstance(x, np.ndarray):
             return from_host(x, dtype, copy=None)
         elif isinstance(x, list | tuple) and not any(map(_holds_array, jax.tree.leaves(x))):
             return from_host(x, dtype)
-        elif isinstance(x, str | bytes) or x is None:
-            raise TypeError(f"Expected an array of numbers; got {x!r}.")
+        elif isinstance(x, str | bytes) or x is None or callable(x):
+            raise TypeError(f"Expected an array of numbers; got a {type(x).__name__}.")
         else:
             return jnp.asarray(x, dtype)
     if dtype is None or (x.dtype == dtype and not x.weak_type):
@@ -75,6 +77,11 @@ def is_inexact(x: Any) -> bool:
     return _is_inexact_type(x.dtype)
 
 
+def is_wide(x: Any) -> bool:
+    """Whether `x` is of a floating type that JAX handles fully only while x64 is on."""
+    return getattr(x, "dtype", None) in _WIDE
+
+
 def placement(x: Any) -> Sharding | None:
     """The sharding of `x`, or None if it is traced, on the host or on the default device."""
     if not isinstance(x, jax.Array) or isinstance(x, Tracer):
@@ -95,7 +102,7 @@ def type_text(x: Any) -> str:
 
 
 def _holds_array(x: Any) -> bool:
-    return isinstance(x, jax.Array) or hasattr(x, "__jax_array__")
+    return isinstance(x, jax.Array)
 
 
 def _kind_of(data: Any, host: np.ndarray) -> str:
@@ -119,4 +126,4 @@ def _limits(dtype: np.dtype) -> tuple[int, int]:
 
 @functools.cache
 def _default_sharding() -> Sharding:
-    return SingleDeviceSharding(jax.local_devices()[0])
+    return make_single_device_sharding(jax.local_devices()[0])

@@ -11,11 +11,12 @@ from jax.errors import ConcretizationTypeError
 
 from fluxlet.core import frames
 from fluxlet.core.arguments import SETTINGS, settings, skim, watch_arguments
+from fluxlet.core.arrays import as_array
 from fluxlet.core.exclusion import LOCK
 from fluxlet.core.frames import EAGER, Cell, current_frame, current_trace
 from fluxlet.core.handle import Handle
-from fluxlet.core.module import Module
-from fluxlet.core.packing import FLOATS, Packing, packed_visits
+from fluxlet.core.module import Module, restored_on_error
+from fluxlet.core.packing import FLOATS, Packing, call_packed, packed_visits
 from fluxlet.core.program import STALE, Binding, Program
 from fluxlet.core.reasons import reason
 from fluxlet.core.staging import Staged, stage, type_of
@@ -89,10 +90,10 @@ class Jit(Transformed):
         return [cell for cell in cells if isinstance(cell, Handle) and not _is_on_host(cell)]
 
     def _call_nested(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        request = _Request(self.function, args, kwargs)
         if jax.config.jax_disable_jit or frames.is_being_staged():  # type: ignore[attr-defined]
             frames.depends_on(self)
-            return self.function(*args, **kwargs)
-        request = _Request(self.function, args, kwargs)
+            return request.call(list(map(as_array, request.arrays)))
         return self._find(request)[0].run_nested(request.arrays)
 
     def _rebind(self, key: tuple[Any, ...], request: "_Request", arrays: list[Any]) -> Any:
@@ -114,13 +115,15 @@ class Jit(Transformed):
                 return binding, True
 
         self.reason = reason(*self._latest, watch) if self._latest else "the first call"
-        staged = request.trace(watch)
-        after, surroundings, form = request.survey()
+        with restored_on_error(member for member in watch.members if isinstance(member, Module)):
+            staged = request.trace()
+            after, surroundings, form = request.survey()
+            _refuse_leaks(watch, after)
         program = Program(staged, after, self._name)
-        self._latest = watch.tokens, program
+        binding = None if _edits_modules(watch, after) else program.bind(after)
+        self._latest = (after if binding else watch).tokens, program
         self._count()
-        binding = program.bind(after)
-        if binding is None or _edits_modules(watch, after):
+        if binding is None:
             # Only tracing again repeats what Python did to the model.
             return Binding(program, list(staged.assumed), after.snapshot), False
         # Whatever else tracing changed, such as a list of calls, does not outdate other programs.
@@ -163,32 +166,18 @@ class _Request:
         watch_arguments(watch, self.visits, self.taken)
         return watch, tuple(watch.tokens[:count]), tuple(watch.tokens[count:])
 
-    def trace(self, before: Watch) -> Staged:
-        packing = Packing(self.visits, self.taken)
+    def call(self, arrays: list[Any]) -> Any:
+        return call_packed(self.f, Packing(self.visits, self.taken), arrays)
 
-        def call(arrays: list[Any]) -> Any:
-            args, kwargs = packing.unpack(arrays)
-            return self.f(*args, **kwargs)
-
-        saved = [(vars(m), vars(m).copy()) for m in before.members if isinstance(m, Module)]
+    def trace(self) -> Staged:
         try:
-            staged = stage(call, list(map(type_of, self.arrays)))
-            _refuse_leaks(before, self.survey()[0])
-        except Exception as error:
-            for attributes, original in saved:
-                if attributes.keys() != original.keys() or any(
-                    attributes[name] is not original[name] for name in original
-                ):
-                    attributes.update(original)
-                    for name in attributes.keys() - original.keys():
-                        del attributes[name]
-            if isinstance(error, ConcretizationTypeError):
-                error.add_note(
-                    "Under fl.jit, arrays, handles and Python floats are traced, so Python cannot "
-                    "branch on them: use jnp.where or fl.cond. Ints, bools and strings are static."
-                )
+            return stage(self.call, list(map(type_of, self.arrays)))
+        except ConcretizationTypeError as error:
+            error.add_note(
+                "Under fl.jit, arrays, handles and Python floats are traced, so Python cannot "
+                "branch on them: use jnp.where or fl.cond. Ints, bools and strings are static."
+            )
             raise
-        return staged
 
 
 def _refuse_leaks(before: Watch, after: Watch) -> None:

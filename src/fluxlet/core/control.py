@@ -12,8 +12,8 @@ from fluxlet.core.arrays import as_array, is_array, type_text
 from fluxlet.core.frames import Cell
 from fluxlet.core.handle import Handle
 from fluxlet.core.module import is_reference
-from fluxlet.core.names import handles
-from fluxlet.core.packing import NUMBERS, Packing, pack
+from fluxlet.core.names import sliced_handles
+from fluxlet.core.packing import NUMBERS, call_packed, pack
 from fluxlet.core.staging import Staged, stage, type_of
 from fluxlet.core.transformed import Transformed
 from fluxlet.core.watch import token_of
@@ -73,7 +73,9 @@ class _ScanBody:
         carry, self.carry_packing = pack(init, NUMBERS)
         arrays, self.xs_packing = pack(xs)
         self.carry, self.xs = list(map(as_array, carry)), list(map(as_array, arrays))
-        self.stacked: dict[Cell, Any] = {h: _slice_type(frames.outline(h)) for h in handles(xs)}
+        self.stacked: dict[Cell, Any] = {
+            h: _slice_type(frames.outline(h)) for h in sliced_handles(xs)
+        }
         self.staged = self._trace()
         # As in JAX, a Python number in the carry takes the dtype that the body gives it.
         ends = self.staged.pure.result_types[: len(carry)]
@@ -150,17 +152,12 @@ def remat(f: Callable[..., Any], **options: Any) -> Callable[..., Any]:
 class Remat(Transformed):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         arrays, packing = pack((args, kwargs))
-        call = functools.partial(_call_packed, self.function, packing)
+        call = functools.partial(call_packed, self.function, packing)
         staged = stage(call, list(map(type_of, arrays)))
         pure = jax.checkpoint(staged.pure, **self.options)
         results, written = pure(arrays, [frames.read(cell) for cell in staged.reads])
         frames.write(_paired(staged.writes, written))
         return staged.packing.unpack(results)
-
-
-def _call_packed(f: Callable[..., Any], packing: Packing, arrays: list[Any]) -> Any:
-    args, kwargs = packing.unpack(arrays)
-    return f(*args, **kwargs)
 
 
 def _current(cells: Iterable[Cell]) -> dict[Cell, Any]:
@@ -188,7 +185,7 @@ def _arranged_like(model: Any, tree: Any, title: str) -> Any:
         if _varies(old) and isinstance(new, Handle):
             new = new.value
         if not (_varies(new) if _varies(old) else token_of(old) == token_of(new)):
-            hint = " Pass a handle's .value to let it vary." * isinstance(old, Handle)
+            hint = " Change a Module or a handle through set_value." * is_reference(old)
             raise TypeError(
                 f"{title} may differ only in their arrays, but at {visit.place} one has "
                 f"{_kind(old)} and the other {_kind(new)}.{hint}"

@@ -6,10 +6,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from fluxlet.core import frames
-from fluxlet.core.arrays import as_array, is_array, is_inexact, is_numeric
+from fluxlet.core.arrays import as_array, is_array, is_inexact, is_numeric, is_wide
 from fluxlet.core.exclusion import LOCK
 from fluxlet.core.frames import Cell, Frame
 from fluxlet.core.grads import Grads, Index, indexed_grads
@@ -98,8 +97,7 @@ class _GradientFrame(Frame):
         run = functools.partial(self.run, evaluate)
         value, pull_back, (arrays, written) = jax.vjp(run, point, has_aux=True)
         # Some of JAX's backward rules narrow their constants unless x64 is on.
-        wide = any(array.dtype in (np.float64, np.complex128) for array in (value, *point))
-        with jax.enable_x64(wide or jax.enable_x64.value):
+        with jax.enable_x64(any(map(is_wide, (value, *point))) or jax.enable_x64.value):
             (gradients,) = pull_back(jnp.ones_like(value))
         frames.write(dict(zip(self.written, written, strict=True)))
         assert packing

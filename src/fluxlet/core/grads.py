@@ -1,7 +1,7 @@
 """The gradients of a model's Params."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -76,7 +76,7 @@ class Grads(Mapping[Any, Any]):
         return f"Grads({', '.join(f'{p}={text}' for p, text in zip(self, texts, strict=True))})"
 
 
-def indexed_grads(index: Index, values: Sequence[Any]) -> Grads:
+def indexed_grads(index: Index, values: Iterable[Any]) -> Grads:
     grads = Grads.__new__(Grads)
     grads._index, grads._values = index, tuple(values)
     return grads

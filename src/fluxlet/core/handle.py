@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
-from jax.sharding import Sharding
+from jax.sharding import Sharding, make_single_device_sharding
 
 from fluxlet.core import frames
 from fluxlet.core.arrays import as_array, from_host, is_inexact, placement, type_text
 from fluxlet.core.exclusion import atomic
 from fluxlet.core.frames import Cell, Revision
 from fluxlet.core.operators import Arithmetic
+from fluxlet.tree.nodes import register_splitter
 
 
 class Handle(Cell, Arithmetic):
@@ -25,6 +26,11 @@ class Handle(Cell, Arithmetic):
     def __init__(self, array: Any) -> None:
         super().__init__(_entering(array))
         self._frozen = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # Given to a JAX function, as in `jnp.exp(param)`, a handle arrives as its current value.
+        jax.tree_util.register_pytree_node(cls, lambda x: ([x.value], None), lambda _, x: x[0])
 
     @property
     def value(self) -> jax.Array:
@@ -107,7 +113,7 @@ class Handle(Cell, Arithmetic):
         return self.shape[0]
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({type_text(self)}{', frozen' * self.frozen})"
+        return f"{type(self).__name__}({type_text(self._stored())}{', frozen' * self._frozen})"
 
     def __copy__(self) -> Self:
         return self._like(self.value)
@@ -151,6 +157,9 @@ class Handle(Cell, Arithmetic):
 
     def _may_resize(self) -> bool:
         return False
+
+
+register_splitter(Handle, None)
 
 
 def assign(values: Mapping[Any, Any], *, owned: bool = False) -> None:
@@ -229,7 +238,7 @@ def checked_sharding(target: Any) -> Sharding:
     """A device or a sharding, as a sharding."""
     if not isinstance(target, jax.Device | Sharding):
         raise TypeError(f"Expected one of jax.devices() or a sharding; got {target!r}.")
-    return target if isinstance(target, Sharding) else jax.sharding.SingleDeviceSharding(target)
+    return target if isinstance(target, Sharding) else make_single_device_sharding(target)
 
 
 def remake(cls: Any, array: Any, settings: Mapping[str, Any]) -> Any:

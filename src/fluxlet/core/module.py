@@ -2,7 +2,8 @@
 
 import contextvars
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from fluxlet.core import frames
@@ -60,6 +61,18 @@ class Module:
         """Override this to return the names of the attributes that may train. None means all."""
         return None
 
+    @property
+    def __jax_array__(self) -> Any:
+        # JAX asks for this when it is given a Module, and would reword a TypeError.
+        raise ValueError(
+            f"This {type(self).__name__} is not an array, and JAX cannot see inside it. Use "
+            "fl.jit, fl.gradient, fl.vmap, fl.scan, fl.cond or fl.remat in place of JAX's own; or "
+            "get plain arrays from fl.functional(model)."
+        )
+
+    def __dir__(self) -> list[str]:
+        return [name for name in super().__dir__() if name != "__jax_array__"]
+
     def __repr__(self) -> str:
         from fluxlet.core.printing import tree_text  # It needs to know what a Module is.
 
@@ -90,6 +103,20 @@ def modules(tree: Any) -> dict[str, Module]:
 def is_reference(x: Any) -> bool:
     """Whether transforms pass `x` as itself, rather than taking it apart."""
     return isinstance(x, Module | Handle)
+
+
+@contextmanager
+def restored_on_error(layers: Iterable[Module]) -> Iterator[None]:
+    """If the block raises, give `layers` back the attributes that they have now."""
+    saved = [(vars(layer), vars(layer).copy()) for layer in layers]
+    try:
+        yield
+    except BaseException:
+        for attributes, original in saved:
+            attributes.update(original)
+            for name in attributes.keys() - original.keys():
+                del attributes[name]
+        raise
 
 
 def unsized_error(subject: str) -> ValueError:

@@ -5,6 +5,7 @@ from typing import Any
 
 from fluxlet.core.handle import Handle
 from fluxlet.core.module import Module, unsized_error
+from fluxlet.core.randomness import RandomStream
 from fluxlet.tree import Visit, walk
 from fluxlet.tree.traversal import by_path
 
@@ -43,6 +44,11 @@ class Names:
 def handles(tree: Any) -> list[Handle]:
     """Each handle of `tree` once, in order. A view stands for its base."""
     return list({visit.node.base: None for visit in walk(tree) if isinstance(visit.node, Handle)})
+
+
+def sliced_handles(tree: Any) -> list[Handle]:
+    """The handles that a scan or a vmap over `tree` slices: all but the random streams."""
+    return [handle for handle in handles(tree) if not isinstance(handle, RandomStream)]
 
 
 def chief_visits(visits: Iterable[Visit]) -> list[Visit]:

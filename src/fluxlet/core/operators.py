@@ -7,22 +7,19 @@ from typing import Any
 import jax
 import numpy as np
 
+from fluxlet.core.arrays import as_array, is_wide
+
 
 def _unary(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return lambda self: function(self.value)
 
 
 def _forward(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], jax.Array]:
-    return lambda self, other: function(self.value, _value(other))
+    return lambda self, other: function(self.value, _operand(other, self))
 
 
 def _both_ways(function: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
-    def reflected(self: Any, other: Any) -> jax.Array:
-        # NumPy would otherwise take the operation over, and ask a tracer for its data.
-        left = jax.device_put(other) if isinstance(other, np.ndarray) else other
-        return function(left, self.value)
-
-    return _forward(function), reflected
+    return _forward(function), lambda self, other: function(_operand(other, self), self.value)
 
 
 def _in_place(symbol: str) -> Callable[[Any, Any], Any]:
@@ -39,8 +36,11 @@ def _method(name: str) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: getattr(self.value, name)(*args, **kwargs)
 
 
-def _value(x: Any) -> Any:
-    return x.value if isinstance(x, Arithmetic) else x
+def _operand(x: Any, beside: Any) -> Any:
+    # JAX would round host numbers to 32 bits on their way to meet a 64-bit array.
+    if isinstance(x, float | complex | np.ndarray) and is_wide(beside) and is_wide(np.asarray(x)):
+        return as_array(np.asarray(x), np.result_type(x))
+    return as_array(x) if isinstance(x, Arithmetic | np.ndarray) else x
 
 
 class Arithmetic:
@@ -67,7 +67,6 @@ class Arithmetic:
     __neg__, __pos__, __abs__ = _unary(operator.neg), _unary(operator.pos), _unary(abs)
     __invert__, __iter__ = _unary(operator.invert), _unary(iter)
     __bool__, __int__, __float__ = _unary(bool), _unary(int), _unary(float)
-    __getitem__ = _forward(operator.getitem)
 
     astype, reshape, transpose = map(_method, ("astype", "reshape", "transpose"))
     sum, mean, std, var, min, max = map(_method, ("sum", "mean", "std", "var", "min", "max"))
@@ -77,10 +76,13 @@ class Arithmetic:
     def value(self) -> jax.Array:
         raise NotImplementedError
 
+    def __getitem__(self, index: Any) -> jax.Array:
+        return self.value[index.value if isinstance(index, Arithmetic) else index]
+
     def __eq__(self, other: Any) -> Any:
         """Two handles are equal only if they are one. Against numbers, this compares entries."""
         if isinstance(other, jax.Array | np.ndarray | np.generic | int | float | complex):
-            return self.value == other
+            return self.value == _operand(other, self)
         return self is other
 
     def __ne__(self, other: Any) -> Any:

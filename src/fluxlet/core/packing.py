@@ -1,7 +1,7 @@
 """Splitting the arguments and results of a transform into arrays and everything else."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -56,6 +56,12 @@ def pack(
     """
     visits, taken = packed_visits(tree, numbers, made_in)
     return [visit.node for visit in visits if taken[visit.index]], Packing(visits, taken)
+
+
+def call_packed(f: Callable[..., Any], packing: Packing, arrays: Sequence[Any]) -> Any:
+    """Call `f` on the packed `(args, kwargs)`, with `arrays` in their places."""
+    args, kwargs = packing.unpack(arrays)
+    return f(*args, **kwargs)
 
 
 def packed_visits(

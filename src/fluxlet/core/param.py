@@ -40,6 +40,8 @@ class Param(Handle):
     """
 
     __slots__ = ("_grad", "_mirrors", "_view")
+    _mirrors: tuple[Any, ...]
+    _view: Any
 
     def __init__(self, array: Any) -> None:
         if isinstance(array, int | list | tuple):
@@ -97,8 +99,8 @@ class Param(Handle):
     def _set_up(self, array: Any) -> None:
         super()._set_up(array)
         self._grad = GradientSlot(None)
-        self._view: weakref.ref[Transposed] | None = None
-        self._mirrors: tuple[weakref.ref[Handle], ...] = ()
+        self._view = None
+        self._mirrors = ()
 
     def _flags(self) -> Hashable:
         return self._frozen, tuple(map(id, self._mirrors))

@@ -10,7 +10,7 @@ import numpy as np
 
 from fluxlet.core.arrays import as_array, is_inexact, is_numeric
 from fluxlet.core.handle import Handle, assign
-from fluxlet.core.mapping import map_leaves
+from fluxlet.core.mapping import current_values, map_leaves
 from fluxlet.core.module import Module, is_reference
 from fluxlet.core.names import check_sized, chief_visits
 from fluxlet.core.param import Param
@@ -168,7 +168,7 @@ def destructure(tree: Any) -> tuple[jax.Array, Callable[[Any], Any]]:
     length, dtype = len(vector), vector.dtype
     # The other handles are copied now, so that `rebuild` is pure and JAX may compile it.
     visits = walk(tree)
-    kept = {v.node.base: v.node.base.value for v in visits if isinstance(v.node, Handle)}
+    kept = current_values(visits)
 
     def rebuild(vector: Any) -> Any:
         if np.shape(vector) != (length,):

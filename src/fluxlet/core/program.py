@@ -97,7 +97,10 @@ class Program:
         shardings = [types[n] and placement(cells[n]._stored()) for n in self.stored]
         jitted = jax.jit(run, donate_argnums=0, out_shardings=(shardings, None))
         inputs = ([cells[n]._stored() for n in group] for group in (self.donated, self.kept))
-        return jitted.trace(*inputs, arguments).lower(lowering_platforms=platforms)
+        traced = jitted.trace(*inputs, arguments)
+        # Some of JAX's lowering rules, such as argmax's, fail on float64 unless x64 is on.
+        with jax.enable_x64(self.pure.is_wide or jax.enable_x64.value):
+            return traced.lower(lowering_platforms=platforms)
 
     def _plan_donation(self, process_stream: int | None) -> None:
         types = dict(zip(self.writes, self.pure.written_types, strict=True))

@@ -9,7 +9,7 @@ import numpy as np
 from jax.core import ShapedArray
 
 from fluxlet.core import frames
-from fluxlet.core.module import Module, modules, observer, unsized_error
+from fluxlet.core.module import Module, modules, observer, restored_on_error, unsized_error
 from fluxlet.core.names import handles
 from fluxlet.core.packing import pack
 from fluxlet.core.param import Param
@@ -44,15 +44,9 @@ def autosize(model: Model, *shapes: Sequence[int], dtype: Any = None) -> Model:
 
     ```
     """
-    unsized = [(vars(m), vars(m).copy()) for m in modules(model).values() if m._unsized]
-    try:
+    with restored_on_error(modules(model).values()):
         _Follower(sizing=True).follow(model, shapes, dtype)
         _check_all_called(model)
-    except Exception:
-        for attributes, original in unsized:
-            attributes.clear()
-            attributes.update(original)
-        raise
     return model
 
 
@@ -131,7 +125,7 @@ def _shapes(result: Any) -> Any:
 
 
 def _checked_shape(shape: Any) -> tuple[int, ...]:
-    sizes = shape if isinstance(shape, tuple | list) else [None]
+    sizes: Any = shape if isinstance(shape, tuple | list) else [None]
     if not all(isinstance(size, numbers.Integral) for size in sizes):
         raise TypeError(f"A shape is a tuple of whole numbers, batch first; got {shape!r}.")
     if any(size < 0 for size in sizes):

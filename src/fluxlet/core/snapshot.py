@@ -5,6 +5,8 @@ from itertools import chain
 from operator import call, is_
 from typing import Any
 
+import numpy as np
+
 _BOUNDARY = (object(),)
 
 
@@ -16,6 +18,7 @@ class Snapshot:
         self._getters: list[Callable[[], Any]] = []
         self._items: list[Any] = []
         self._results: list[Any] = []
+        self._contents: list[tuple[np.ndarray, bytes]] = []
 
     def add(self, collection: Iterable[Any]) -> None:
         """Watch a list, a set or a view of a dict."""
@@ -30,13 +33,22 @@ class Snapshot:
         self._results.append(result)
         return result
 
+    def contents(self, array: np.ndarray) -> bytes:
+        """Watch the bytes of `array`, and return them."""
+        self._contents.append((array, array.tobytes()))
+        return self._contents[-1][1]
+
     def extend(self, other: "Snapshot") -> None:
         self._collections += other._collections
         self._items += other._items
         self._getters += other._getters
         self._results += other._results
+        self._contents += other._contents
 
     def intact(self) -> bool:
+        for array, contents in self._contents:
+            if array.tobytes() != contents:
+                return False
         try:
             return all(map(is_, chain.from_iterable(self._collections), self._items)) and all(
                 map(is_, map(call, self._getters), self._results)

@@ -15,6 +15,7 @@ from jax.core import ShapedArray, eval_jaxpr
 from jax.extend.core import Primitive, set_current_trace
 
 from fluxlet.core import frames
+from fluxlet.core.arrays import is_wide
 from fluxlet.core.frames import Cell, Frame
 from fluxlet.core.packing import Packing, pack
 
@@ -33,14 +34,18 @@ class Pure:
         self._jaxpr, self._structure = closed.jaxpr, jax.tree.structure(outputs)
         self._sources = [places.get(id(constant)) for constant in closed.consts]
         self._constants = [None if id(c) in places else c for c in closed.consts]
-        self.result_types, self.written_types = self._structure.unflatten(closed.out_avals)
+        self.result_types, self.written_types = jax.tree.unflatten(
+            self._structure, closed.out_avals
+        )
         self.has_effects = bool(closed.effects)
+        variables = (*self._jaxpr.constvars, *(v for eqn in closed.eqns for v in eqn.outvars))
+        self.is_wide = any(is_wide(variable.aval) for variable in variables)
 
     def __call__(self, arguments: Sequence[Any], values: Sequence[Any]) -> tuple[list, list]:
         inputs = [*arguments, *values]
         pairs = zip(self._sources, self._constants, strict=True)
         constants = [constant if source is None else inputs[source] for source, constant in pairs]
-        return self._structure.unflatten(eval_jaxpr(self._jaxpr, constants))
+        return jax.tree.unflatten(self._structure, eval_jaxpr(self._jaxpr, constants))
 
 
 @dataclass

@@ -17,8 +17,11 @@ class Transformed:
         functools.update_wrapper(self, function, updated=())
         self.function, self.options = function, options
 
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)  # type: ignore[arg-type]
+        return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _rebuilt, (type(self), self.options, [self.function])

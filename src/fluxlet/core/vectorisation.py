@@ -9,8 +9,8 @@ from fluxlet.core import frames
 from fluxlet.core.arrays import as_array
 from fluxlet.core.frames import Cell, Frame
 from fluxlet.core.module import is_reference
-from fluxlet.core.names import handles
-from fluxlet.core.packing import NUMBERS, Packing, packed_visits
+from fluxlet.core.names import sliced_handles
+from fluxlet.core.packing import NUMBERS, Packing, call_packed, packed_visits
 from fluxlet.core.randomness import RandomStream, advanced, branch
 from fluxlet.core.transformed import Transformed
 from fluxlet.tree import Visit
@@ -53,8 +53,7 @@ class Vmap(Transformed):
 
         def call(slices: Iterator[Any]) -> Any:
             arrays = [x if axis is None else next(slices) for x, axis in mapped]
-            args, kwargs = packing.unpack(arrays)
-            return self.function(*args, **kwargs)
+            return call_packed(self.function, packing, arrays)
 
         return frame.map(call, batched, options["out_axes"], options["axis_size"])
 
@@ -137,7 +136,7 @@ def _handle_axes(visits: list[Visit], axes: list[Any]) -> Iterator[tuple[Cell, i
         if is_reference(visit.node) and (axis := axes[visit.index]) is not None:
             if axis != 0 and getattr(visit.node, "base", visit.node) is not visit.node:
                 raise ValueError("A transposed view cannot be mapped over; map its Param.")
-            yield from ((handle, axis) for handle in handles(visit.node))
+            yield from ((handle, axis) for handle in sliced_handles(visit.node))
 
 
 def _axis_first(x: Any, axis: int) -> Any:

@@ -33,6 +33,8 @@ HOST_GENERATORS = (
     np.random.BitGenerator,
     random.Random,
 )
+# NumPy arrays can be edited in place. Up to this size, comparing them costs a few microseconds.
+_COMPARED_BYTES = 1 << 16
 _ABSENT = object()
 _NO_NAMES: frozenset[str] = frozenset()
 
@@ -56,7 +58,7 @@ class Same:
 
 def token_of(x: Any) -> Hashable:
     """A key for a leaf: its value if it has an immutable one, and otherwise its identity."""
-    cls = type(x)
+    cls: Any = type(x)
     if cls is float:
         return cls, repr(x)  # NaN equals itself here, and -0.0 does not equal 0.0.
     if cls in SCALARS:
@@ -66,7 +68,8 @@ def token_of(x: Any) -> Hashable:
             hash(x)
         except TypeError:
             return cls, Same(x)
-        return cls, x
+        if isinstance(x == x, bool | np.bool_):  # Unlike a tensor's, which compares entries.
+            return cls, x
     return cls, Same(x)
 
 
@@ -109,7 +112,7 @@ class Watch:
         value = self.snapshot.get(functools.partial(getattr, holder, name, _ABSENT))
         self.add(f"{type(holder).__name__}.{name}", value)
 
-    def add_token(self, label: str, token: Hashable) -> None:
+    def add_token(self, label: str, token: Any) -> None:
         self.origins.append((-1, label))
         self._in_module.append(False)
         self.tokens.append(token)
@@ -170,7 +173,7 @@ class Watch:
             self.snapshot.add(x)
         elif not isinstance(x, tuple):
             self.snapshot.add(getattr(x, "__dict__", {}).values())
-            for name in slot_names(type(x)):  # type: ignore[arg-type]
+            for name in slot_names(x.__class__):
                 self.snapshot.get(functools.partial(getattr, x, name, _ABSENT))
 
     def _record_leaf(
@@ -191,6 +194,9 @@ class Watch:
         if isinstance(x, set):
             self.snapshot.add(x)
             self.tokens.append((set, frozenset(x)))
+            return (), names
+        if isinstance(x, np.ndarray) and is_array(x) and x.nbytes <= _COMPARED_BYTES:
+            self.tokens.append((np.ndarray, (x.shape, x.dtype, self.snapshot.contents(x))))
             return (), names
         if isinstance(x, HOST_GENERATORS):
             raise TypeError(
@@ -242,7 +248,7 @@ class Watch:
         if split(x) is None:
             own = getattr(x, "__dict__", {})
             entries += self._entries(own, [n for n in fresh if n in own or hasattr(type(x), n)])
-            for name in filter(slot_names(type(x)).__contains__, fresh):  # type: ignore[arg-type]
+            for name in sorted(set(slot_names(x.__class__)).intersection(fresh)):
                 entries.append((name, self.snapshot.get(functools.partial(getattr, x, name, None))))
         return entries, names
 
@@ -283,6 +289,8 @@ def token_text(token: Any) -> str:
         return type_text(value.target) if is_array(value.target) else value_text(value.target)
     if kind is float:
         return value
+    if kind is np.ndarray:
+        return f"{value[1]}{list(value[0])}"
     if isinstance(value, range):
         return f"a {kind.__name__} of {len(value)}"
     return value_text(value) if kind in SCALARS else f"a {kind.__name__}"

@@ -5,7 +5,7 @@ from typing import Any
 
 from fluxlet.core import Handle
 from fluxlet.core.arrays import is_array
-from fluxlet.core.mapping import map_leaves
+from fluxlet.core.mapping import current_values, map_leaves
 from fluxlet.tree import Visit, walk
 
 
@@ -15,12 +15,15 @@ def converted(tree: Any, convert: Callable[[Any, Any], Any]) -> Any:
     Anything that loads batches, as a `DataLoader` does, will convert each batch in turn.
     """
 
+    visits = walk(tree)
+    current = current_values(visits)
+
     def replacement(visit: Visit) -> Any:
         node = visit.node
         if isinstance(node, Handle):
-            return node.base._like(convert(node.base.value, node.base))
+            return node.base._like(convert(current[node.base], node.base))
         if hasattr(type(node), "_with_move"):
             return node._with_move(lambda batch: converted(batch, convert))
         return convert(node, None) if is_array(node) else node
 
-    return map_leaves(replacement, walk(tree))
+    return map_leaves(replacement, visits)

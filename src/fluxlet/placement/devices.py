@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jax.sharding import Sharding
 
+from fluxlet.core.arrays import is_wide
 from fluxlet.core.handle import checked_sharding, moved_to
 from fluxlet.core.watch import HOST_GENERATORS
 from fluxlet.placement.backend import gpu_device
@@ -14,8 +15,6 @@ from fluxlet.placement.precision import in_precision
 from fluxlet.tree import walk
 
 Tree = TypeVar("Tree")
-
-_WIDE = (np.float64, np.complex128)
 
 
 def to_device(tree: Tree, device: jax.Device | Sharding) -> Tree:
@@ -42,11 +41,12 @@ def gpu(tree: Tree, *, keep_dtype: bool = False) -> Tree:
 
 
 def _moved(tree: Any, device: Any, *, narrow: bool, to_gpu: bool = False) -> Any:
-    if to_gpu or any(each.platform != "cpu" for each in checked_sharding(device).device_set):
+    targets: set[Any] = checked_sharding(device).device_set
+    if to_gpu or any(target.platform != "cpu" for target in targets):
         _refuse_host_generators(tree)
 
     def move(array: Any, handle: Any) -> Any:
-        if array.dtype in _WIDE and (narrow or to_gpu):
+        if is_wide(array) and (narrow or to_gpu):
             array = in_precision(array, np.float32 if narrow else np.float64)
         return moved_to(array, device)
 

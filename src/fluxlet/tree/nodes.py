@@ -22,7 +22,7 @@ class Parts(NamedTuple):
 
 Splitter = Callable[[Any], Parts]
 
-_splitters: dict[type, Splitter] = {}
+_splitters: dict[type, Splitter | None] = {}
 _trainable_names: dict[type, Callable[[Any], Iterable[str]]] = {}
 
 
@@ -117,8 +117,11 @@ def register(
     return cls
 
 
-def register_splitter(cls: type, splitter: Splitter, trainable: Any = None) -> None:
-    """Make `cls` a node that `splitter` takes apart; `trainable(x)` gives names, or None."""
+def register_splitter(cls: type, splitter: Splitter | None, trainable: Any = None) -> None:
+    """Make `cls` a node that `splitter` takes apart, or with None a leaf.
+
+    `trainable(x)` gives the names of the children that may train, or None for all.
+    """
     _splitters[cls] = splitter
     _trainable_names[cls] = trainable
     _splitter_of.cache_clear()
@@ -157,8 +160,8 @@ def slot_names(cls: type) -> tuple[str, ...]:
 
 @functools.lru_cache(maxsize=4096)
 def _splitter_of(cls: type) -> Splitter | None:
-    if registered := _inherited(_splitters, cls):
-        return registered
+    if any(base in _splitters for base in cls.__mro__):
+        return _inherited(_splitters, cls)
     if cls in (list, tuple):
         return lambda x: Parts(range(len(x)), x, cls)
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):
@@ -204,8 +207,9 @@ def _split_collection(x: Any) -> Parts:
 
 def _split_pytree(x: Any) -> Parts:
     pairs, structure = jax.tree.flatten_with_path(x, is_leaf=lambda child: child is not x)
+    build = functools.partial(jax.tree.unflatten, structure)
     keys = [jax.tree_util.keystr(path, simple=True) for path, _ in pairs]
-    return Parts(keys, [value for _, value in pairs], structure.unflatten, [structure])
+    return Parts(keys, [value for _, value in pairs], build, [structure])
 
 
 def _children(x: Any, parts: Parts) -> Any:

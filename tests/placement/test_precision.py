@@ -1,0 +1,50 @@
+import jax
+import numpy as np
+import pytest
+
+import fluxlet as fl
+from fluxlet import nn
+from tests.core.models import Linear, X, total
+from tests.oracle import assert_close
+
+
+@pytest.mark.parametrize(
+    ("cast", "real", "statistics", "complex_"),
+    [
+        (fl.f16, "float16", "float32", "complex64"),
+        (fl.bf16, "bfloat16", "float32", "complex64"),
+        (fl.f32, "float32", "float32", "complex64"),
+        (fl.f64, "float64", "float64", "complex128"),
+    ],
+)
+def test_only_floating_arrays_are_converted(cast, real, statistics, complex_):
+    norm, key = nn.BatchNorm(2), jax.random.key(0)
+    tree = [norm.weight, fl.Buffer(X), X, norm.var, fl.Param(1j), fl.Buffer(1), X > 0, key]
+    expected = [real, real, real, statistics, complex_, "int32", "bool", key.dtype.name]
+    assert [each.dtype.name for each in cast(fl.f64(tree))] == expected
+    assert norm.weight.dtype == np.float32
+
+
+def test_float64_needs_no_setting_and_changes_no_default():
+    model, x = fl.f64(Linear()), fl.f64(X / np.float64(3))
+    grad = fl.jit(lambda x: fl.gradient(total, model, x))(x)["weight"]
+    weight, bias, x = np.asarray(model.weight), np.asarray(model.bias), X / np.float64(3)
+    assert_close(grad, x.T @ (1 - np.tanh(x @ weight + bias) ** 2), tolerance=1e-14)
+    assert jax.numpy.ones(1).dtype == Linear().weight.dtype == np.float32
+
+
+def test_python_floats_keep_their_digits_beside_float64():
+    one = fl.f64(fl.Param(1.0))
+    assert (one * 0.1).item() == fl.jit(lambda: one * 0.1)().item() == 0.1
+
+
+def test_a_compiled_function_can_take_the_argmax_of_float64():
+    p = fl.f64(fl.Param([1.0, 3.0, 2.0]))
+    assert fl.jit(lambda: p.value.argmax())() == 1
+
+
+def test_gradients_flow_through_a_cast():
+    model = Linear()
+    grad = fl.gradient(lambda m: total(fl.bf16(m), fl.bf16(X)), model)["bias"]
+    assert grad.dtype == np.float32
+    assert_close(grad, fl.gradient(total, model, X)["bias"], tolerance=0.05)
