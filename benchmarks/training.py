@@ -1,8 +1,10 @@
 """Times one float32 training step (forward, backward, Adam) in Fluxlet, PyTorch and Flax."""
 
 import argparse
+import importlib.util
 import json
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +25,8 @@ def contenders(row: str, options: argparse.Namespace, cache: str) -> dict[str, C
     jax = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} if on_gpu else {"JAX_PLATFORMS": "cpu"}
     images = ROWS[row].has_images
     chosen = {OURS: contender("fluxlet", {**jax, "JAX_COMPILATION_CACHE_DIR": cache})}
-    if "torch" in options.peers:
+    # Only images have a memory format.
+    if "torch" in options.peers or ("torch-channels-last" in options.peers and not images):
         chosen["torch"] = contender("torch", {})
     if "torch-channels-last" in options.peers and images:
         chosen["torch-channels-last"] = contender("torch", {}, channels_last=True)
@@ -59,11 +62,11 @@ def report(row: str, measured: dict[str, Any]) -> str:
     return "\n".join([*lines, f"{'':10} {'; '.join(remarks)}"])
 
 
-def parse_arguments() -> argparse.Namespace:
+def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.training", description=__doc__)
     add = parser.add_argument
     add("--rows", nargs="+", choices=ROWS, default=list(ROWS))
-    add("--peers", nargs="*", choices=PEERS, default=PEERS, help="none times Fluxlet alone")
+    add("--peers", nargs="*", choices=PEERS, help="by default, all that are installed")
     add("--compile", action="store_true", help="add torch.compile, at about 30 s a row")
     add("--device", choices=("cpu", "gpu"), default="cpu")
     add("--rounds", type=int, default=5, help="turns that each contender takes")
@@ -75,16 +78,22 @@ def parse_arguments() -> argparse.Namespace:
         help="time our first step again in a second process, with JAX's compilation cache",
     )
     add("--json", type=Path, help="write the results to this file")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
+    installed = [peer for peer in PEERS if importlib.util.find_spec(peer.split("-")[0])]
+    if options.peers is None:
+        options.peers = installed
+    if missing := sorted({*options.peers, *["torch"] * options.compile} - set(installed)):
+        parser.error(f"not installed: {', '.join(missing)}; the extra 'bench' has the peers")
     return options
 
 
-def main() -> None:
-    options = parse_arguments()
+def main(arguments: Sequence[str] | None = None) -> None:
+    options = parse_arguments(arguments)
     output: dict[str, Any] = {"machine": machine(), "device": options.device, "rows": {}}
     print("{processor}, {cores} cores, {versions}".format(**output["machine"]))
+    print(f"Peers: {', '.join(options.peers) or 'none'}")
     print(HEADING, flush=True)
     for row in options.rows:
         output["rows"][row] = measure(row, options)

@@ -3,11 +3,13 @@
 import json
 import os
 import pkgutil
+import re
 import resource
 import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 # Steps are timed in groups about this long, so that neither the clock nor the wait for an
@@ -17,6 +19,10 @@ GROUP_SECONDS = 0.02
 
 def peak_resident_bytes() -> int:
     """The most memory that this process has held, libraries and compiler included."""
+    status = Path("/proc/self/status")
+    # Linux's ru_maxrss starts from the size of the parent process.
+    if status.exists() and (peak := re.search(r"VmHWM:\s*(\d+) kB", status.read_text())):
+        return int(peak[1]) * 1024
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 

@@ -1,0 +1,73 @@
+import itertools
+import json
+import os
+import sys
+from xml.etree import ElementTree
+
+import pytest
+
+from benchmarks import chart, harness
+from benchmarks.harness import OURS, Contender
+from benchmarks.worker import Case
+
+CASE = """
+import os, time
+from benchmarks.worker import Case
+
+def build(name, log, parameters=1):
+    def step():
+        print("chatter that is no reply")
+        with open(log, "a") as file:
+            print(name, file=file)
+    return Case(step, parameters=parameters, notes={"arenas": os.getenv("MALLOC_ARENA_MAX")})
+"""
+
+
+@pytest.fixture
+def contender(tmp_path):
+    (tmp_path / "logged.py").write_text(CASE)
+
+    def make(name, **arguments):
+        arguments |= {"name": name, "log": str(tmp_path / "log")}
+        return Contender("logged:build", arguments, {"PYTHONPATH": os.fspath(tmp_path)})
+
+    return make
+
+
+def test_contenders_take_turns_and_peers_get_our_allocator(contender, tmp_path):
+    results = harness.compare({n: contender(n) for n in (OURS, "peer")}, rounds=2, seconds=0)
+    turns = [name for name, _ in itertools.groupby((tmp_path / "log").read_text().split())]
+    assert turns == [OURS, "peer"] * 3
+    assert results["peer"]["notes"] == {"arenas": "1"}
+    assert len(results[OURS]["round_ms"]) == 2
+
+
+def test_unequal_parameter_counts_are_refused(contender):
+    contenders = {OURS: contender(OURS), "peer": contender("peer", parameters=2)}
+    with pytest.raises(ValueError, match="parameter counts differ"):
+        harness.compare(contenders, rounds=1, seconds=0)
+
+
+def test_a_failing_contender_is_named(contender):
+    with pytest.raises(RuntimeError, match="peer stopped with status 1"):
+        harness.first_step_seconds("peer", contender("peer", unknown=1))
+
+
+def test_a_case_waits_for_its_last_step():
+    steps, waited = itertools.count(), []
+    Case(lambda: next(steps), waited.append).seconds_per_step(3)
+    assert waited == [2]
+
+
+def test_the_chart_shows_the_lead_over_the_fastest_peer(tmp_path, monkeypatch):
+    times = {OURS: 4.0, "torch": 12.0, "torch-channels-last": 10.0, "flax": 40.0}
+    results = {name: {"step_ms": time} for name, time in times.items()}
+    assert harness.lead(results) == ("torch-channels-last", 2.5)
+    rows = {"lenet": {"fastest_peer": "torch-channels-last", "results": results}}
+    output = {"machine": harness.machine(), "device": "cpu", "rows": rows}
+    assert [bar.get_height() for bar in chart.draw(output).axes[0].patches] == [2.5, 1, 0.25]
+    (tmp_path / "results.json").write_text(json.dumps(output))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["chart", "results.json", "chart.svg"])
+    chart.main()
+    assert {"2.50x", "lenet"} <= set(ElementTree.parse("chart.svg").getroot().itertext())

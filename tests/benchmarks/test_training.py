@@ -1,0 +1,62 @@
+import json
+
+import jax
+import pytest
+
+import fluxlet as fl
+from benchmarks import training
+from benchmarks.harness import OURS
+from benchmarks.models import ROWS, in_fluxlet
+
+
+def in_torch(row, x):
+    torch = pytest.importorskip("torch")
+    from benchmarks.models.in_torch import MODELS
+
+    model, x = MODELS[row](), torch.from_numpy(x)
+    y = model(x.permute(0, 3, 1, 2) if ROWS[row].has_images else x)
+    return sum(p.numel() for p in model.parameters() if p.requires_grad), tuple(y.shape)
+
+
+def in_flax(row, x):
+    pytest.importorskip("flax")
+    from benchmarks.models.in_flax import MODELS, Model
+
+    y, variables = jax.eval_shape(Model(MODELS[row]).init_with_output, jax.random.key(0), x)
+    return sum(p.size for p in jax.tree.leaves(variables["params"])), y.shape
+
+
+@pytest.mark.parametrize("peer", [in_torch, in_flax])
+@pytest.mark.parametrize("row", ROWS)
+def test_each_peer_has_our_parameter_count_and_output_shape(row, peer):
+    x, model = ROWS[row].batch()[0][:2], in_fluxlet.MODELS[row]()
+    params, state, apply = fl.functional(model)
+    y, _ = jax.eval_shape(apply, params, state, x)
+    assert peer(row, x) == (sum(p.size for p in fl.params(model)), y.shape)
+
+
+def test_one_row_from_end_to_end(tmp_path, capsys):
+    pytest.importorskip("torch")
+    file = tmp_path / "results.json"
+    options = "--rows tiny --peers torch-channels-last --rounds 1 --seconds 0 --json"
+    training.main([*options.split(), str(file)])
+    row = json.loads(file.read_text())["rows"]["tiny"]
+    ours, theirs = row["results"][OURS], row["results"]["torch"]
+    assert row["ratio"] == theirs["step_ms"] / ours["step_ms"]
+    assert min(ours["first_step_s"], ours["cached_first_step_s"], ours["peak_mib"]) > 0
+    assert f"{row['ratio']:.2f}x torch (target 0.7x); 1,930 parameters" in capsys.readouterr().out
+
+
+def test_peers_that_are_not_installed(monkeypatch, capsys):
+    monkeypatch.setattr(training.importlib.util, "find_spec", lambda name: name == "flax")
+    assert training.parse_arguments([]).peers == ["flax"]
+    with pytest.raises(SystemExit):
+        training.parse_arguments(["--compile"])
+    assert "not installed: torch" in capsys.readouterr().err
+
+
+def test_a_gpu_run_never_pins_jax_to_the_cpu():
+    options = training.parse_arguments(["--device", "gpu"])
+    for contender in training.contenders("lenet", options, "cache").values():
+        assert contender.arguments["device"] == "gpu"
+        assert "JAX_PLATFORMS" not in contender.environment
