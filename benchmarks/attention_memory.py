@@ -1,14 +1,11 @@
 """Measures the memory and time of causal attention, forward and backward, as sequences grow."""
 
 import argparse
-import ctypes
-import platform
-from pathlib import Path
 
 import numpy as np
 
 from benchmarks.harness import OURS, Contender, compare
-from benchmarks.worker import Case, peak_resident_bytes
+from benchmarks.worker import Case, forget_peak, peak_resident_bytes
 
 HEADS, HEAD_SIZE = 4, 64
 
@@ -18,10 +15,7 @@ def inputs(length: int) -> np.ndarray:
 
 
 def growth_from_here(case: Case) -> Case:
-    # The compiler's peak, and the memory that it has freed, would otherwise hide some growth.
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
-        Path("/proc/self/clear_refs").write_text("5")
+    forget_peak()
     baseline = peak_resident_bytes()
     case.peak_bytes = lambda: peak_resident_bytes() - baseline
     return case

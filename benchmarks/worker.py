@@ -1,5 +1,6 @@
 """One contender's process: builds a case, then times it whenever the harness asks."""
 
+import ctypes
 import json
 import os
 import pkgutil
@@ -8,6 +9,7 @@ import resource
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -25,6 +27,13 @@ def peak_resident_bytes() -> int:
         return int(peak[1]) * 1024
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def forget_peak() -> None:
+    """On Linux, return freed memory and count the peak from here: either would hide growth."""
+    with suppress(AttributeError, OSError):
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
 
 
 @dataclass
