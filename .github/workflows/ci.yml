@@ -1,0 +1,41 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  check:
+    name: ${{ matrix.command }}
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - command: make demo
+          - command: make test EXTRAS=torch
+            packages: dataset-fashion-mnist
+          - command: make test-native
+          - command: make test-arm
+            packages: g++-aarch64-linux-gnu qemu-user
+          - command: make test-package
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          # The last is python3; test-package also uses python3.13.
+          python-version: |
+            3.13
+            3.11
+      - if: matrix.packages
+        run: sudo apt-get update && sudo apt-get install --yes ${{ matrix.packages }}
+      - run: ${{ matrix.command }}

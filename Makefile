@@ -1,0 +1,122 @@
+# Each target does its own set-up; docs/development.md describes them.
+
+PYTHON ?= python3
+NEWEST_PYTHON ?= python3.13
+VENV ?= .venv
+# More extras for the environment: `make test EXTRAS=torch` adds the comparisons with PyTorch.
+EXTRAS ?=
+# The instruction sets of the stand-alone kernel tests; by default all of the processor's family.
+ISAS ?=
+# Passed on to pytest, the benchmark or the installation check.
+ARGS ?=
+
+# pip's --no-compile leaves bytecode to be written on first import, for only the modules in use.
+unexport PYTHONDONTWRITEBYTECODE
+
+comma := ,
+BIN := $(VENV)/bin
+TOOLS := $(CURDIR)/.venv-tools/bin
+NATIVE_SOURCES := $(shell find native -name '*.cc' -o -name '*.h')
+BUILD_INPUTS := pyproject.toml native/CMakeLists.txt $(NATIVE_SOURCES)
+INSTALLED := $(VENV)/installed$(if $(EXTRAS),-$(subst $(comma),-,$(EXTRAS)))
+# Without a build, the package runs from src/ on plain XLA.
+UNBUILT := PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" FLUXLET_NATIVE=0
+
+.PHONY: demo test lint format docs pytest pin-api bench bench-gpu test-gpu test-native test-asan \
+	test-tsan test-arm test-install test-package clean
+
+demo: .venv-demo/installed
+	.venv-demo/bin/python examples/digits.py
+
+test: lint docs pytest
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	@$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+
+format: $(INSTALLED)
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	@$(BIN)/clang-format -i $(NATIVE_SOURCES)
+
+docs: $(INSTALLED)
+	$(BIN)/mkdocs build --strict
+
+pytest: $(INSTALLED)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+pin-api: $(INSTALLED)
+	$(BIN)/python -m tests.api.signatures
+
+bench: $(VENV)/installed-bench
+	$(BIN)/python -m benchmarks.training $(ARGS)
+
+# These two install nothing and need no network: $(PYTHON) must have JAX for the GPU.
+test-gpu:
+	$(UNBUILT) FLUXLET_TEST_DEVICE=gpu $(PYTHON) -m pytest tests/gpu $(ARGS)
+
+bench-gpu:
+	$(UNBUILT) $(PYTHON) -m benchmarks.training --device gpu $(ARGS)
+
+# $(call kernel_tests,BUILD FOLDER,CMAKE OPTIONS): one executable for each instruction set. Those
+# that this processor cannot run are reported as skipped.
+define kernel_tests
+	"$(TOOLS)/cmake" -S native -B $1 -G Ninja -DCMAKE_MAKE_PROGRAM="$(TOOLS)/ninja" \
+		-DFLUXLET_TESTS=ON -DFLUXLET_WERROR=ON \
+		$(if $(ISAS),-DFLUXLET_ISAS="$(subst $(comma),;,$(ISAS))",-UFLUXLET_ISAS) $2
+	"$(TOOLS)/cmake" --build $1
+	"$(TOOLS)/ctest" --test-dir $1 --parallel 2 --output-on-failure --no-tests=error
+endef
+
+test-native: test-asan test-tsan
+
+test-asan: .venv-tools/installed
+	$(call kernel_tests,build/asan,-DFLUXLET_SANITIZE=address$(comma)undefined)
+
+test-tsan: .venv-tools/installed
+	$(call kernel_tests,build/tsan,-DFLUXLET_SANITIZE=thread)
+
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user.
+test-arm: .venv-tools/installed
+	$(call kernel_tests,build/aarch64,-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ \
+		-DCMAKE_CROSSCOMPILING_EMULATOR="qemu-aarch64;-L;/usr/aarch64-linux-gnu")
+
+test-install:
+	$(PYTHON) scripts/check_install.py $(ARGS)
+
+# From a new environment each time, so that it gets the newest jax.
+test-package: test-install
+	rm -rf .venv-newest
+	$(MAKE) test-install PYTHON=$(NEWEST_PYTHON)
+	$(MAKE) pytest PYTHON=$(NEWEST_PYTHON) VENV=.venv-newest ARGS=
+
+clean:
+	rm -rf .venv .venv-* build dist site
+
+# $(call install,EXTRAS): an editable install, which is rebuilt when the C++ changes.
+define install
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --no-compile --editable ".[test,lint,docs$(if $1,$(comma)$1)]" \
+		--config-settings build-dir=$(VENV)/build --config-settings cmake.define.FLUXLET_WERROR=ON
+	touch $@ $(VENV)/installed
+endef
+
+$(VENV)/installed: $(BUILD_INPUTS)
+	$(call install,)
+
+$(VENV)/installed-%: $(BUILD_INPUTS)
+	$(call install,$(subst -,$(comma),$*))
+
+.venv-demo/installed: $(BUILD_INPUTS) $(shell find src -name '*.py')
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/pip install --no-compile ".[digits]"
+	touch $@
+
+.venv-tools/installed:
+	$(PYTHON) -m venv .venv-tools
+	.venv-tools/bin/pip install --quiet cmake ninja
+	touch $@
