@@ -1,0 +1,69 @@
+site_name: Fluxlet
+site_description: Deep learning on JAX with plain-object models, one compiled step and fast CPU kernels
+theme:
+  name: readthedocs
+  highlightjs: true
+  navigation_depth: 2
+
+nav:
+  - index.md
+  - Guide:
+      - models.md
+      - layers.md
+      - data.md
+      - training.md
+      - optimisers.md
+      - devices.md
+      - saving.md
+      - pretrained.md
+      - scaling.md
+      - gpu.md
+      - export.md
+      - migrating.md
+  - Inside:
+      - performance.md
+      - architecture.md
+      - development.md
+  - Reference:
+      - reference/fluxlet.md
+      - reference/nn.md
+      - reference/init.md
+      - reference/ops.md
+      - reference/losses.md
+      - reference/optim.md
+      - reference/schedules.md
+      - reference/data.md
+      - reference/callbacks.md
+      - reference/distributed.md
+      - reference/models.md
+
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - pymdownx.superfences
+  - pymdownx.highlight:
+      use_pygments: false
+
+hooks:
+  - scripts/reference_pages.py
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            extensions: [scripts/fence_examples.py]
+            filters: ["!^_", "^__call__$"]
+            heading_level: 2
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false
