@@ -270,3 +270,10 @@ def test_a_copy_of_a_trainer_is_independent():
     twin = copy.deepcopy(trainer)
     twin.step(np.float32([1]))
     assert (trainer.model["w"].value, twin.model["w"].value, twin.steps) == (-1, -2.5, 2)
+
+
+def test_a_model_on_another_device_compiles_once():
+    model = fl.to_device(classifier(dropout=0.5), jax.devices()[1])
+    trainer = fl.Trainer(model, loss, optim.Adam(), precision="f16")
+    losses = [trainer.step(*examples(8)) for _ in range(3)]
+    assert (trainer.compilations, losses[-1].device) == (1, jax.devices()[1])

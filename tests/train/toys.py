@@ -3,7 +3,7 @@
 import numpy as np
 
 import fluxlet as fl
-from fluxlet import losses, nn, ops
+from fluxlet import data, losses, nn, ops, optim
 from tests.oracle import normal
 
 
@@ -44,3 +44,23 @@ class StopAt(fl.callbacks.Callback):
     def on_step(self, trainer, metrics):
         if trainer.steps == self.step:
             trainer.stop()
+
+
+def convolutional(seed=0):
+    fl.seed(seed)
+    convolution = nn.Conv((3, 3), 2, 8, padding="same", bias=False)
+    body = [convolution, nn.BatchNorm(8, ops.relu), nn.MaxPool((2, 2)), nn.flatten]
+    return nn.Chain(*body, nn.Dropout(0.25), nn.Dense(72, 3))
+
+
+def pictures(count):
+    return normal(count, 6, 6, 2), np.arange(count, dtype=np.int32) % 3
+
+
+def picture_run(checkpoint=None, epochs=2, callbacks=(), source=None, seed=0, **options):
+    """Batches of 20, 20 and 7. The Trainer, and what must not depend on the devices."""
+    rule = optim.Chain(optim.ClipGlobalNorm(1), optim.AdamW(0.01, eps=1e-3))
+    trainer = fl.Trainer(convolutional(seed), loss, rule, **options)
+    loader = data.DataLoader(source or pictures(47), 20, shuffle=True)
+    history = trainer.fit(loader, epochs, callbacks=callbacks, checkpoint=checkpoint)
+    return trainer, {"history": history["loss"]} | trainer.evaluate(loader)

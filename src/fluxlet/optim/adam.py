@@ -31,7 +31,7 @@ class Correction(NamedTuple):
 class BiasCorrected(Rule):
     """A rule that keeps a `Correction` beside its moments.
 
-    An optimiser holds the corrections of all its arrays in one table, and calls `update` itself.
+    An optimiser holds the corrections of all its arrays in one table, and calls `_update` itself.
     """
 
     lr: Rate = 0.001
@@ -39,20 +39,20 @@ class BiasCorrected(Rule):
     betas: Betas = (0.9, 0.999)
     eps: NonNegative = 1e-8
 
-    def moments(self, x: Array) -> State:
+    def _moments(self, x: Array) -> State:
         """The state for `x`, apart from its corrections."""
         return filled(x), filled(x)
 
-    def update(self, moments: State, x: Array, g: Array, correction: Correction) -> Step:
+    def _update(self, moments: State, x: Array, g: Array, correction: Correction) -> Step:
         """`apply`, given the corrections for this step."""
         raise NotImplementedError
 
     def init(self, x: Array) -> State:
-        return self.moments(x), Correction(0.0, 0.0, 0.0).advanced(self.betas)
+        return self._moments(x), Correction(0.0, 0.0, 0.0).advanced(self.betas)
 
     def apply(self, state: State, x: Array, g: Array) -> Step:
         moments, correction = state
-        moments, update = self.update(moments, x, g, correction)
+        moments, update = self._update(moments, x, g, correction)
         return (moments, correction.advanced(self.betas)), update
 
     def _averages(self, moments: State, g: Array) -> tuple[Array, Array]:
@@ -80,7 +80,7 @@ class Adam(BiasCorrected):
     ```
     """
 
-    def update(self, moments: State, x: Array, g: Array, correction: Correction) -> Step:
+    def _update(self, moments: State, x: Array, g: Array, correction: Correction) -> Step:
         m, v = self._averages(moments, g)
         return (m, v), self._adam_step(m, v, correction)
 
@@ -95,20 +95,20 @@ class AdamW(BiasCorrected):
     weight_decay: NonNegative = 0.01
     couple: bool = True
 
-    def decay_rate(self) -> Any:
+    def _decay_rate(self) -> Any:
         """The part of a weight that one update takes away."""
         return self.lr * self.weight_decay if self.couple else self.weight_decay
 
-    def update(self, moments: State, x: Array, g: Array, correction: Correction) -> Step:
+    def _update(self, moments: State, x: Array, g: Array, correction: Correction) -> Step:
         m, v = self._averages(moments, g)
-        return (m, v), self._adam_step(m, v, correction) + self.decay_rate() * x
+        return (m, v), self._adam_step(m, v, correction) + self._decay_rate() * x
 
 
 @dataclass(frozen=True)
 class AdaMax(BiasCorrected):
     """Adam under the maximum norm: `update = lr * m̂ / (w + eps)` with `w = max(b2 * w, |g|)`."""
 
-    def update(self, moments: State, x: Array, g: Array, correction: Correction) -> Step:
+    def _update(self, moments: State, x: Array, g: Array, correction: Correction) -> Step:
         m = average(moments[0], g, self.betas[0])
         w = jnp.maximum(self.betas[1] * moments[1], jnp.abs(g))
         return (m, w), self.lr / correction.first * m / (w + self.eps)
@@ -118,7 +118,7 @@ class AdaMax(BiasCorrected):
 class NAdam(BiasCorrected):
     """Adam with Nesterov momentum, at a constant `b1` where PyTorch schedules it."""
 
-    def update(self, moments: State, x: Array, g: Array, correction: Correction) -> Step:
+    def _update(self, moments: State, x: Array, g: Array, correction: Correction) -> Step:
         m, v = self._averages(moments, g)
         b1, b2 = self.betas
         ahead = self._looked_ahead(m, g, b1, correction.first)
@@ -131,7 +131,7 @@ class RAdam(BiasCorrected):
     scaled down for the variance of `v`.
     """
 
-    def update(self, moments: State, x: Array, g: Array, correction: Correction) -> Step:
+    def _update(self, moments: State, x: Array, g: Array, correction: Correction) -> Step:
         m, v = self._averages(moments, g)
         limit = 2 / (1 - self.betas[1]) - 1
         samples = limit - 2 * correction.step * (1 - correction.second) / correction.second
@@ -146,10 +146,10 @@ class OAdam(BiasCorrected):
 
     betas: Betas = (0.5, 0.9)
 
-    def moments(self, x: Array) -> State:
+    def _moments(self, x: Array) -> State:
         return filled(x), filled(x), filled(x)
 
-    def update(self, moments: State, x: Array, g: Array, correction: Correction) -> Step:
+    def _update(self, moments: State, x: Array, g: Array, correction: Correction) -> Step:
         m, v = self._averages(moments, g)
         step = self._adam_step(m, v, correction)
         return (m, v, step), 2 * step - moments[2]
@@ -161,7 +161,7 @@ class AdaBelief(BiasCorrected):
 
     eps: NonNegative = 1e-16
 
-    def update(self, moments: State, x: Array, g: Array, correction: Correction) -> Step:
+    def _update(self, moments: State, x: Array, g: Array, correction: Correction) -> Step:
         m = average(moments[0], g, self.betas[0])
         v = average(moments[1], squared(g - m), self.betas[1]) + self.eps
         return (m, v), self._adam_step(m, v, correction)

@@ -49,7 +49,7 @@ class Hyperparameters:
         """Check `values`, and return the function that sets them in `rows`."""
         for name, value in values.items():
             self._check_form(name, value)
-        dataclasses.replace(self.rule, **values)  # type: ignore[type-var]
+        self._rule_with(values)
         table, counts, schedules = self._host(self.table), None, self.schedules
         for name, value in values.items():
             if name == "lr" and callable(value):
@@ -149,7 +149,12 @@ class Hyperparameters:
         for name, column in self.columns.items():
             kind = tuple if isinstance(column, slice) else int if name in whole else float
             values[name] = kind(numbers[column])
-        return dataclasses.replace(self.rule, **values)  # type: ignore[type-var]
+        return self._rule_with(values)
+
+    def _rule_with(self, values: Mapping[str, Any]) -> Rule:
+        """The rule with `values` in its fields, which it checks."""
+        rule: Any = self.rule
+        return dataclasses.replace(rule, **values) if values else rule
 
     def _check_form(self, name: str, value: Any) -> None:
         column = self.columns[name]

@@ -53,10 +53,10 @@ class CorrectedStage(Stage):
         super()._run(flow, table, corrections)
 
     def _init(self, x: Array) -> State:
-        return self._first_rule.moments(x)  # type: ignore[attr-defined]
+        return self._first_rule._moments(x)  # type: ignore[attr-defined]
 
     def _apply(self, rule: Any, state: State, x: Array, g: Array, *others: Any) -> Step:
-        return rule.update(state, x, g, Correction(*others[0]))
+        return rule._update(state, x, g, Correction(*others[0]))
 
 
 class FusedAdamStage(CorrectedStage):
@@ -76,7 +76,7 @@ class FusedAdamStage(CorrectedStage):
             step=rule.lr / correction.first,
             second_scale=1 / correction.second,
             eps=rule.eps,
-            decay=rule.decay_rate() if isinstance(rule, AdamW) else 0,
+            decay=rule._decay_rate() if isinstance(rule, AdamW) else 0,
         )
         new = adam_update(
             pick(_side_by_side(coefficients, table), list(present)),

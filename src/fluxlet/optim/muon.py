@@ -29,11 +29,11 @@ class Muon(BiasCorrected):
     ns_steps: Count = 5
     nesterov: bool = True
 
-    def moments(self, x: Array) -> State:
+    def _moments(self, x: Array) -> State:
         # A matrix corrects for `beta`, which the shared table knows nothing of.
-        return (filled(x), np.zeros((), x.dtype)) if x.ndim == 2 else super().moments(x)
+        return (filled(x), np.zeros((), x.dtype)) if x.ndim == 2 else super()._moments(x)
 
-    def update(self, moments: State, x: Array, g: Array, correction: Correction) -> Step:
+    def _update(self, moments: State, x: Array, g: Array, correction: Correction) -> Step:
         if x.ndim == 2:
             return self._matrix_update(moments, x, g)
         m, v = self._averages(moments, g)

@@ -13,6 +13,7 @@ from fluxlet.core import (
     RandomStream,
     as_array,
     depends_on,
+    eagerly,
     held_writes,
     mode,
     using_stream,
@@ -20,7 +21,7 @@ from fluxlet.core import (
 )
 from fluxlet.optim import Optimizer
 from fluxlet.optim.gradients import by_position
-from fluxlet.optim.slots import working_dtype
+from fluxlet.optim.slots import place_beside, working_dtype
 from fluxlet.train.batches import Arguments, batch_size
 from fluxlet.train.guard import Guard, LossScale
 from fluxlet.train.layout import Layout
@@ -66,7 +67,7 @@ class Step:
         self.evaluate = Jit(self._evaluate, name="Trainer.evaluate")
 
     def _train(self, *batch: Any) -> Outcome:
-        self.optimizer._prepare()  # First, since it changes what this program reads.
+        self._prepare()
         size, factor = batch_size(batch), self.scale.factor if self.scale else None
         if size == 0:
             raise ValueError("the batch is empty, so there is nothing to train on")
@@ -90,8 +91,16 @@ class Step:
         return self.layout.whole((loss, metrics))
 
     def _evaluate(self, *batch: Any) -> Outcome:
+        self._prepare()
         with mode(False):
             return self.layout.whole(self._outcome(self.model, batch))
+
+    def _prepare(self) -> None:
+        """Before a trace reads anything: bring all state to where the model is now."""
+        self.optimizer._prepare()
+        with eagerly():
+            for buffer in self.state().values():
+                place_beside(buffer, self.optimizer._params[0], whole=True)
 
     def _outcome(self, model: Any, batch: Arguments) -> Outcome:
         depends_on(self, "model")

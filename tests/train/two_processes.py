@@ -1,0 +1,46 @@
+"""One of the two processes of `test_distributed.py`: `address rank folder [die]`."""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import fluxlet as fl
+from fluxlet import data, optim
+from tests.train.toys import mean_trainer, picture_run, pictures
+
+address, rank, folder, die = sys.argv[1], int(sys.argv[2]), Path(sys.argv[3]), "die" in sys.argv
+fl.distributed.init(address, 2, rank, heartbeat_timeout_seconds=20, initialization_timeout=120)
+x, y = pictures(47)
+reads = []
+
+
+class Die(fl.callbacks.Callback):
+    def on_step(self, trainer, metrics):
+        if die and rank == 1 and trainer.steps == 4:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def read(index):
+    reads.append(index)
+    return x[index], y[index]
+
+
+# Each process has another seed: the weights, masks and shuffles must all come from the first.
+source, options = data.map_obs(read, np.arange(47)), {"devices": "all", "shard": "params"}
+trainer, results = picture_run(
+    folder / "run", callbacks=[Die()], source=source, seed=rank, **options
+)
+
+# Outside our DataLoader each process brings its own part, of any size.
+parts = mean_trainer(optim.Descent(1), devices="all")
+results["equal parts"] = float(parts.step(np.float32([1, 2]) + 10 * rank))
+results["unequal parts"] = parts.evaluate([np.float32([6, 9] if rank else [0])])["loss"]
+try:
+    parts.step(np.zeros((2, 1 + rank), np.float32))
+except ValueError as error:
+    results["refusal"] = str(error)
+(folder / f"{rank}.json").write_text(json.dumps(results | {"reads": len(reads)}))
