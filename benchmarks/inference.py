@@ -49,16 +49,17 @@ def resnet_in_fluxlet(name: str, batch: int, size: int) -> Case:
 
 def resnet_in_torch(name: str, batch: int, size: int, channels_last: bool) -> Case:
     import torch
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
     from safetensors.torch import load_file
 
     from benchmarks.torch_resnet import ResNet
 
-    files = ["config.json", "model.safetensors"]
-    folder = Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=files))
-    config = json.loads((folder / "config.json").read_text())
+    def find(file: str) -> Path:
+        return Path(name, file) if Path(name).is_dir() else Path(hf_hub_download(name, file))
+
+    config = json.loads(find("config.json").read_text())
     model = ResNet(int(config["architecture"].removeprefix("resnet")), config["num_classes"])
-    model.load_state_dict(load_file(folder / "model.safetensors"))
+    model.load_state_dict(load_file(find("model.safetensors")))
     layout = torch.channels_last if channels_last else torch.contiguous_format
     model = model.eval().to(memory_format=layout)
     x = torch.from_numpy(images(batch, size)).permute(0, 3, 1, 2).clone(memory_format=layout)
@@ -80,6 +81,10 @@ def gpt2_in_transformers(name: str, tokens: int) -> Case:
 
     transformers.logging.disable_progress_bar()
     model = transformers.GPT2LMHeadModel.from_pretrained(name).eval()
+    # transformers uses the weights where they lie in the file. GPT-2's are unaligned there, which
+    # would halve its speed.
+    for parameter in model.parameters():
+        parameter.data = parameter.data.clone()
     model.generation_config.eos_token_id = None
     ids = torch.from_numpy(prompt(model.config.vocab_size))
     options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": tokens, "do_sample": False}

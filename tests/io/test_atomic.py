@@ -140,3 +140,13 @@ def test_only_an_ordinary_file_is_replaced(path):
     with pytest.raises(ValueError, match="pipe"):
         fl.save(path, filled(1))
     assert path.is_fifo()
+
+
+def test_a_write_protected_file_is_not_replaced(path, monkeypatch):
+    fl.save(path, filled(1))
+    path.chmod(0o444)
+    if os.geteuid() == 0:  # To whom nothing is write-protected.
+        monkeypatch.setattr(os, "access", lambda path, mode: os.stat(path).st_mode & stat.S_IWUSR)
+    with pytest.raises(PermissionError, match="write-protected"):
+        fl.save(path, filled(2))
+    assert value_in(path) == 1

@@ -11,7 +11,7 @@ import safetensors.numpy
 from jax.sharding import NamedSharding, PartitionSpec
 
 import fluxlet as fl
-from fluxlet import nn
+from fluxlet import nn, optim
 from fluxlet.io.checkpoint import open_checkpoint, write_checkpoint
 from fluxlet.io.container import DTYPES
 from fluxlet.placement.mesh import data_mesh
@@ -171,3 +171,14 @@ def test_a_tree_that_cannot_be_saved_whole_is_refused(path, tree, error, cause):
 def test_arguments_in_pytorchs_order_are_refused(path, function):
     with pytest.raises(TypeError, match=rf"fl\.{function}\(path, model\)"):
         getattr(fl, function)(network(), path)
+
+
+def test_what_looks_like_state_but_is_not_saved_is_pointed_out(path):
+    model = nn.Dense(2, 2)
+    model.constant = np.ones(2)
+    tree = {"model": model, "epoch": np.array(3), "hidden": {nn.Dense(2, 2)}}
+    tree["optimizer"] = optim.setup(optim.Adam(), model.weight)
+    with pytest.warns(UserWarning, match="Not saved") as caught:
+        fl.save(path, tree)
+    named = {line.split()[0] for line in str(caught[0].message).splitlines()[1:]}
+    assert named == {"epoch", "hidden", "optimizer"}

@@ -128,3 +128,16 @@ def test_generation_keeps_neither_its_caches_nor_the_model_alive():
     assert held() == 1
     del model
     assert held() == 0
+
+
+def test_a_model_generates_on_another_device_and_in_another_precision():
+    model = fl.f32(fl.bf16(small_model()))
+    expected = model.generate([3, 1, 4], 8).tolist()
+    assert fl.to_device(model, jax.devices()[1]).generate([3, 1, 4], 8).tolist() == expected
+    assert fl.bf16(model).generate([3, 1, 4], 8).tolist()[:4] == expected[:4]
+
+
+def test_generating_inside_a_compiled_function_is_refused():
+    model = small_model()
+    with pytest.raises(ValueError, match=r"outside fl\.jit"):
+        fl.jit(lambda: model.generate([3], 1))()

@@ -54,6 +54,8 @@ def _checked_target(path: FilePath) -> Path:
         raise IsADirectoryError(errno.EISDIR, "expected a file name, not a folder", os.fspath(path))
     if target.exists() and not target.is_file():
         raise ValueError(f"Cannot save to {path}: it is a device or a pipe, not an ordinary file")
+    if target.exists() and not os.access(target, os.W_OK):  # A rename would ignore its mode.
+        raise PermissionError(errno.EACCES, "the file is write-protected", os.fspath(path))
     target.parent.mkdir(parents=True, exist_ok=True)
     return target
 

@@ -3,6 +3,7 @@
 import collections
 import functools
 import os
+import warnings
 import zlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -11,8 +12,10 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from fluxlet.core import Names
+from fluxlet.core import Names, untrained
+from fluxlet.core.arrays import is_array
 from fluxlet.core.exclusion import LOCK
+from fluxlet.core.parameters import under_modules
 from fluxlet.io.atomic import FilePath, replacing
 from fluxlet.io.container import CODES, Container, Entry, bytes_of, encode_header, storage_order
 from fluxlet.io.diagnosis import METADATA
@@ -20,6 +23,8 @@ from fluxlet.io.filling import Source, prepare_fill
 from fluxlet.io.manifest import Manifest, decode_manifest, encode_manifest
 from fluxlet.io.ties import ties_of
 from fluxlet.io.transfer import placed_like, spans_processes, storable, to_host
+from fluxlet.optim import Optimizer
+from fluxlet.tree import walk
 
 Tree = TypeVar("Tree")
 
@@ -40,6 +45,8 @@ def save(path: FilePath, tree: Any) -> None:
         True
     """
     write_checkpoint(_checked_path(path, "save"), tree)
+    if left_out := _left_out(tree):
+        warnings.warn(f"Not saved in {path}:{left_out}", stacklevel=2)
 
 
 def load(path: FilePath, tree: Tree, strict: bool = True) -> Tree:
@@ -143,6 +150,19 @@ def _checked_path(path: Any, action: str) -> FilePath:
             f"Expected a path first, as in fl.{action}(path, model); got {type(path).__name__}."
         )
     return path
+
+
+def _left_out(tree: Any) -> str:
+    """A line for each thing that looks like state. In a Module, a bare array is a constant."""
+    reasons, visits = untrained(tree), walk(tree)
+    for visit, in_module in zip(visits, under_modules(visits), strict=True):
+        if is_array(visit.node) and in_module:
+            reasons.pop(visit.path, None)
+        elif is_array(visit.node):
+            reasons[visit.path] = "a bare array; hold it in an fl.Param or an fl.Buffer"
+        elif isinstance(visit.node, Optimizer):
+            reasons[visit.path] = "an Optimizer, whose state only a Trainer's own save method keeps"
+    return "".join(f"\n  {path} is {reason}" for path, reason in reasons.items())
 
 
 def _check_names(names: Names, *, for_trainer: bool) -> None:

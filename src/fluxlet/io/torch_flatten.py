@@ -12,6 +12,7 @@ import numpy as np
 
 from fluxlet import nn
 from fluxlet.core import Module
+from fluxlet.core.names import check_sized
 from fluxlet.ops import activations
 from fluxlet.tree import walk
 
@@ -31,6 +32,7 @@ def flattened_inputs(tree: Any) -> dict[str, int]:
     Warns of a Dense that may take one: where the layers meet in a `__call__`, not in a Chain.
     """
     visits = [visit for visit in walk(tree) if visit.first and isinstance(visit.node, Module)]
+    check_sized(visits)
     chains = [visit.node for visit in visits if isinstance(visit.node, nn.Chain)]
     inner = {id(layer) for chain in chains for layer in chain}
     seen = {

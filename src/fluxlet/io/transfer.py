@@ -35,8 +35,8 @@ def to_host(array: Any) -> np.ndarray:
     if not isinstance(array, jax.Array):
         return array
     if spans_processes(array):
-        everywhere = NamedSharding(array.sharding.mesh, PartitionSpec())
-        array = jax.device_put(array, everywhere)
+        sharding: Any = array.sharding  # Only a NamedSharding can span processes.
+        array = jax.device_put(array, NamedSharding(sharding.mesh, PartitionSpec()))
     if array.is_fully_replicated:
         return _shard_to_host(array.addressable_data(0))
     whole = np.empty(array.shape, array.dtype)

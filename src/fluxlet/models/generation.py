@@ -15,6 +15,7 @@ import numpy as np
 
 from fluxlet import nn
 from fluxlet.core import Jit, next_key
+from fluxlet.core.frames import current_frame
 from fluxlet.models.sampling import check_sampling, sample
 
 Choose: TypeAlias = Callable[[jax.Array], np.ndarray]
@@ -44,6 +45,8 @@ def generate(
     model: Any, ids: Any, max_new_tokens: int, choose: Choose, end_token: int | None
 ) -> jax.Array:
     """`ids` and up to `max_new_tokens` more, from a `GPT2`."""
+    if current_frame() or isinstance(ids, jax.core.Tracer):
+        raise ValueError("generate compiles its own steps; call it outside fl.jit and gradients.")
     prompts = _checked_prompts(model, ids, operator.index(max_new_tokens))
     columns, ended = [prompts], np.zeros(len(prompts), bool)
     tokens = _tokens(model, prompts, prompts.shape[1] + max_new_tokens, choose)

@@ -94,6 +94,8 @@ class GPT2(Module):
     ) -> None:
         if depth < 1:
             raise ValueError(f"GPT2 expects a depth of 1 or more; got {depth}.")
+        if not isinstance(end_token, int | None):
+            raise TypeError(f"GPT2 expects one integer end token, or None; got {end_token!r}.")
         self.context, self.end_token = context, end_token
         self.wte = nn.Embedding(vocab, size, init=init)
         self.wpe = nn.Embedding(context, size, init=init)
@@ -175,6 +177,7 @@ def _configured(name: FilePath, config: dict[str, Any]) -> GPT2:
     # transformers leaves out of a file the settings that equal these defaults.
     sizes = {"vocab_size": 50257, "n_positions": 1024, "n_embd": 768, "n_head": 12, "n_layer": 12}
     vocab, context, size, heads, depth = (config.get(key, n) for key, n in sizes.items())
+    end = config.get("eos_token_id", 50256)
     model = GPT2(
         vocab,
         context,
@@ -185,7 +188,7 @@ def _configured(name: FilePath, config: dict[str, Any]) -> GPT2:
         activation=_ACTIVATIONS[activation],
         dropout=[config.get(f"{part}_pdrop", 0.1) for part in ("embd", "attn", "resid")],
         eps=config.get("layer_norm_epsilon", 1e-5),
-        end_token=config.get("eos_token_id", 50256),
+        end_token=end[0] if isinstance(end, list) and len(end) == 1 else end,
         init=nn.init.zeros,
     )
     if not config.get("tie_word_embeddings", True):
