@@ -153,6 +153,13 @@ def test_an_optimiser_never_updates_a_model_that_is_not_its_own():
         step(Linear())
 
 
+def test_a_table_keyed_by_params_is_not_applied_to_another_model():
+    model = Linear()
+    factors = {model.bias: 2.0}
+    compiled = fl.jit(lambda model: factors.get(model.bias, 1.0))
+    assert (compiled(model), compiled(Linear())) == (2, 1)
+
+
 def test_floats_are_traced_and_the_rest_is_static():
     compiled = fl.jit(lambda x, n=1, *, name=None: (x * jnp.ones(n), name))
     assert compiled(1.0)[0] + compiled(2.0)[0] == 3
@@ -209,7 +216,7 @@ def test_a_failed_callback_changes_nothing():
     p = fl.Param(1.0)
 
     def check(x):
-        if x < 0:
+        if x < 0 < p:  # A callback may read handles.
             raise ValueError("negative")
 
     @fl.jit

@@ -132,6 +132,12 @@ def test_register_limits_the_children_and_what_trains():
     assert list(fl.state(thing)) == ["a", "b"]
 
 
+def test_registering_a_named_tuple_keeps_its_items_as_children():
+    kind = fl.register(collections.namedtuple("Two", "a b"), trainable=["b"])
+    two = kind(fl.Param(1.0), fl.Param(2.0))
+    assert (list(fl.state(two)), fl.params(two).paths) == (["a", "b"], ("b",))
+
+
 def test_misspelt_names_are_refused():
     class Typo(fl.Module):
         def trainable(self):

@@ -28,12 +28,13 @@ from fluxlet.core.module import Module, modules
 from fluxlet.core.names import Names
 from fluxlet.core.overlays import held_writes, params_as
 from fluxlet.core.param import Buffer, Param, Transposed
-from fluxlet.core.parameters import Params, destructure, load_params, params, untrained
+from fluxlet.core.parameters import Params, destructure, load_params, params
 from fluxlet.core.printing import call_text
 from fluxlet.core.purity import functional
 from fluxlet.core.randomness import RandomStream, next_key, numpy_rng, seed, using_stream
 from fluxlet.core.shapes import autosize, output_shape, summary
 from fluxlet.core.state import load_state, match_state, state
+from fluxlet.core.strays import untrained
 from fluxlet.core.vectorisation import vmap
 
 __all__ = [

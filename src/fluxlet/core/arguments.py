@@ -9,7 +9,7 @@ import numpy as np
 
 from fluxlet.core.arrays import check_fits, is_array
 from fluxlet.core.frames import array_signature
-from fluxlet.core.module import Module, automatic_mode
+from fluxlet.core.module import Module, automatic_mode, is_reference
 from fluxlet.core.packing import FLOATS
 from fluxlet.core.randomness import current_stream
 from fluxlet.core.watch import Watch, token_of
@@ -82,7 +82,7 @@ def watch_arguments(watch: Watch, visits: list[Visit], taken: list[bool]) -> Non
         elif visit.parts:
             keys = visit.parts.keys
             watch.add_token(name, (type(visit.node), keys if type(keys) is range else tuple(keys)))
-            for item in visit.parts.rest:
+            for item in (*visit.parts.rest, *filter(is_reference, keys)):
                 watch.add(name, item)
         else:
             watch.add(name, visit.node, exchangeable=True)

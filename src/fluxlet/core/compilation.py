@@ -81,12 +81,12 @@ class Jit(Transformed):
     def lower(self, /, *args: Any, platforms: Any = None, **kwargs: Any) -> Any:
         """JAX's lowering of the program for these arguments, which is not run."""
         request = _Request(self.function, args, kwargs)
-        binding = self._find(request)[0]
+        binding = self._find(request)
         return binding.program.lower(binding.cells, request.arrays, platforms)
 
     def handles(self, /, *args: Any, **kwargs: Any) -> list[Handle]:
         """The handles that a call with these arguments would touch."""
-        cells = self._find(_Request(self.function, args, kwargs))[0].cells
+        cells = self._find(_Request(self.function, args, kwargs)).cells
         return [cell for cell in cells if isinstance(cell, Handle) and not _is_on_host(cell)]
 
     def _call_nested(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -94,26 +94,28 @@ class Jit(Transformed):
         if jax.config.jax_disable_jit or frames.is_being_staged():  # type: ignore[attr-defined]
             frames.depends_on(self)
             return request.call(list(map(as_array, request.arrays)))
-        return self._find(request)[0].run_nested(request.arrays)
+        return self._find(request).run_nested(request.arrays)
 
     def _rebind(self, key: tuple[Any, ...], request: "_Request", arrays: list[Any]) -> Any:
-        binding, reusable = self._find(request)
+        binding = self._find(request)
         binding.compile(arrays)
-        if reusable:
+        if binding.reusable:
             # The key knows a Module only by its id, so the binding must not outlive it.
             forget = functools.partial(_forget, weakref.ref(self), key)
             binding.guards = [weakref.ref(module, forget) for module in request.modules]
             _remember(self._bindings, key, binding, _ARGUMENT_FORMS)
-        return binding.run(arrays) if reusable else binding.run_unchecked(arrays)
+        return binding.run(arrays)
 
-    def _find(self, request: "_Request") -> tuple[Binding, bool]:
-        """The binding for `request`, traced if need be, and whether later calls may use it."""
+    def _find(self, request: "_Request") -> Binding:
+        """The binding for `request`, from an earlier program if one fits."""
         watch, surroundings, form = request.survey()
         forms = self._programs.get(surroundings, {})
         for program in reversed(forms.get(form, [])):
             if binding := program.bind(watch):
-                return binding, True
+                return binding
+        return self._trace(request, watch, forms)
 
+    def _trace(self, request: "_Request", watch: Watch, forms: dict[Any, list[Program]]) -> Binding:
         self.reason = reason(*self._latest, watch) if self._latest else "the first call"
         with restored_on_error(member for member in watch.members if isinstance(member, Module)):
             staged = request.trace()
@@ -125,11 +127,13 @@ class Jit(Transformed):
         self._count()
         if binding is None:
             # Only tracing again repeats what Python did to the model.
-            return Binding(program, list(staged.assumed), after.snapshot), False
+            binding = Binding(program, list(staged.assumed), after.snapshot)
+            binding.reusable = False
+            return binding
         # Whatever else tracing changed, such as a list of calls, does not outdate other programs.
         _remember(self._programs, surroundings, forms, _SURROUNDINGS)
         _remember(forms, form, [*forms.get(form, []), program][-_VARIANTS:], _ARGUMENT_FORMS)
-        return binding, True
+        return binding
 
     def _count(self) -> None:
         self.compilations += 1
@@ -139,7 +143,7 @@ class Jit(Transformed):
                 f"{self.reason}. Each recompilation is slow: keep shapes fixed, pass a number that "
                 "varies as a float or an array, and hold changing state in an fl.Buffer.",
                 RuntimeWarning,
-                stacklevel=5,
+                stacklevel=6,
             )
 
 
@@ -164,6 +168,7 @@ class _Request:
             watch.add_token(name, token_of(value))
         watch.add("the random stream", stream)
         watch_arguments(watch, self.visits, self.taken)
+        watch.refuse_generators()
         return watch, tuple(watch.tokens[:count]), tuple(watch.tokens[count:])
 
     def call(self, arrays: list[Any]) -> Any:

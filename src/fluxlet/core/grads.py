@@ -84,7 +84,8 @@ def indexed_grads(index: Index, values: Iterable[Any]) -> Grads:
 
 def _split(grads: Grads) -> Parts:
     index = grads._index
-    return Parts(index.paths, grads._values, functools.partial(indexed_grads, index), [index])
+    build = functools.partial(indexed_grads, index)
+    return Parts(index.paths, grads._values, build, [index, index.params])
 
 
 def _flatten_with_keys(grads: Grads) -> tuple[list[tuple[Any, Any]], Index]:

@@ -11,11 +11,11 @@ import numpy as np
 from fluxlet.core.arrays import as_array, is_inexact, is_numeric
 from fluxlet.core.handle import Handle, assign
 from fluxlet.core.mapping import current_values, map_leaves
-from fluxlet.core.module import Module, is_reference
+from fluxlet.core.module import Module
 from fluxlet.core.names import check_sized, chief_visits
 from fluxlet.core.param import Param
 from fluxlet.tree import Visit, walk
-from fluxlet.tree.nodes import Parts, attributes, register_splitter, split_trainable
+from fluxlet.tree.nodes import Parts, register_splitter, split_trainable
 
 
 class Params(Sequence[Param]):
@@ -96,7 +96,7 @@ def params_among(visits: Sequence[Visit]) -> Params:
 def loose_arrays(visits: Sequence[Visit]) -> list[Visit]:
     """The floating arrays that stand outside every Module; those inside one are constants."""
     inside = under_modules(visits)
-    return [v for v in visits if v.first and not inside[v.index] and _is_floating_array(v.node)]
+    return [v for v in visits if v.first and not inside[v.index] and is_floating_array(v.node)]
 
 
 def under_modules(visits: Sequence[Visit]) -> list[bool]:
@@ -106,22 +106,6 @@ def under_modules(visits: Sequence[Visit]) -> list[bool]:
         parent = visit.parent
         inside.append(bool(parent and (inside[parent.index] or isinstance(parent.node, Module))))
     return inside
-
-
-def untrained(tree: Any) -> dict[str, str]:
-    """By path, what in `tree` looks as if it should train but will not, and why."""
-    visits = trainable_visits(tree)
-    known = {id(visit.node) for visit in walk(tree)}
-    reasons = {}
-    for visit in visits:
-        if visit.first and _is_floating_array(visit.node):
-            reasons[visit.path] = "a bare array; hold it in an fl.Param or an fl.Buffer"
-        elif visit.first and visit.is_leaf and _hides_weights(visit.node, known):
-            reasons[visit.path] = (
-                f"a {type(visit.node).__name__} whose layers or Params are out of sight; "
-                "keep them in a list or a Module, or use fl.register"
-            )
-    return reasons
 
 
 def load_params(tree: Any, arrays: Iterable[Any]) -> Any:
@@ -194,13 +178,5 @@ def _params_builder(paths: Sequence[str]) -> Callable[[Sequence[Any]], Params]:
     return lambda members: Params(paths, members)
 
 
-def _is_floating_array(x: Any) -> bool:
+def is_floating_array(x: Any) -> bool:
     return is_numeric(x) and is_inexact(x)
-
-
-def _hides_weights(x: Any, known: set[int]) -> bool:
-    if isinstance(x, Handle | type):
-        return False
-    held: Any = x if isinstance(x, set | frozenset) else attributes(x).values()
-    items = [item for each in held for item in (each if type(each) in (list, tuple) else [each])]
-    return any(is_reference(item) and id(item) not in known for item in items)

@@ -73,6 +73,7 @@ class Program:
                 watch.add_attribute(holder, name)
             else:
                 watch.add(type(holder).__name__, holder)
+        watch.refuse_generators()
         return watch
 
     def unreached_change(self) -> tuple[Watch, list[Any]]:
@@ -105,7 +106,6 @@ class Program:
     def _plan_donation(self, process_stream: int | None) -> None:
         types = dict(zip(self.writes, self.pure.written_types, strict=True))
         types.pop(process_stream, None)  # type: ignore[arg-type]
-        # A callback can fail at run time, and would take donated arrays with it.
         replaced = () if self.pure.has_effects else (n for n in self.reads if types.get(n))
         self.donated = [number for number in replaced if self.assumed[number][0]]
         donated = set(self.donated)
@@ -118,7 +118,10 @@ class Program:
 
 
 class Binding:
-    """A program with the cells that it runs on, for as long as `snapshot` is intact."""
+    """A program with the cells that it runs on, for as long as `snapshot` is intact.
+
+    One that is not `reusable` serves only the call that traced it.
+    """
 
     def __init__(self, program: Program, cells: list[Cell], snapshot: Snapshot) -> None:
         self.program, self.cells, self.snapshot = program, cells, snapshot
@@ -127,6 +130,7 @@ class Binding:
         self._kept = [cells[number] for number in program.kept]
         self._stored = [cells[number] for number in program.stored]
         self._revision = -1
+        self.reusable = True
 
     def compile(self, arguments: list[Any]) -> None:
         if self.program.executable is None:
@@ -135,26 +139,19 @@ class Binding:
     def run(self, arguments: list[Any]) -> Any:
         """Dispatch the executable and store what it wrote, as one indivisible act."""
         program: Any = self.program
+        if program.pure.has_effects:
+            return self._run_with_callbacks(arguments)
         with atomic() if self._stored else LOCK:
-            if self._revision != Revision.number:
-                revision = Revision.number
-                if not program.fits(self.cells):
-                    return STALE
-                self._revision = revision
+            if self._revision != Revision.number and not self._still_fits():
+                return STALE
             donated = [_reclaimed(cell) if cell._lent else cell._array for cell in self._donated]
             kept = [cell._array for cell in self._kept]
             written, results = program.executable(donated, kept, arguments)
-            if program.changes_signatures is not False:
-                self._settle(written)
-            for cell, array in zip(self._stored, written):  # noqa: B905
+            for cell, array in zip(self._stored, written):  # noqa: B905  # Checking costs time.
                 cell._array = array
+            if program.changes_signatures is not False:
+                self._note_changes(written)
         return program.packing.unpack(results)
-
-    def run_unchecked(self, arguments: list[Any]) -> Any:
-        """Run a program that has just been traced, and that changed a flag as it was."""
-        with LOCK:
-            self._revision = Revision.number
-            return self.run(arguments)
 
     def run_nested(self, arguments: list[Any]) -> Any:
         """Run under a transform that is not itself being compiled, such as an eager gradient."""
@@ -163,15 +160,30 @@ class Binding:
         frames.write({cells[n]: array for n, array in zip(program.writes, written, strict=True)})
         return program.packing.unpack(results)
 
-    def _settle(self, written: list[Any]) -> None:
-        """Do what only a first run, or a program with callbacks or `.grad` slots, needs."""
+    def _run_with_callbacks(self, arguments: list[Any]) -> Any:
+        """A callback may fail, or wait for a handle: so hold no lock, and store only on success."""
+        program: Any = self.program
+        with LOCK:
+            if self._revision != Revision.number and not self._still_fits():
+                return STALE
+            kept = [frames.read(cell) for cell in self._kept]
+        written, results = jax.block_until_ready(program.executable([], kept, arguments))
+        frames.write(dict(zip(self._stored, written, strict=True)))
+        return program.packing.unpack(results)
+
+    def _still_fits(self) -> bool:
+        revision = Revision.number
+        if fits := not self.reusable or self.program.fits(self.cells):
+            self._revision = revision
+        return fits
+
+    def _note_changes(self, written: list[Any]) -> None:
+        """Learn whether the program changes a signature, as by filling a `.grad` slot."""
         program = self.program
-        if program.pure.has_effects:
-            jax.block_until_ready(written)
-        before = [program.assumed[number][0] for number in program.stored]
-        changed = list(map(array_signature, written)) != before
-        program.changes_signatures = changed or program.pure.has_effects
-        if changed:
+        if program.changes_signatures is None:
+            before = [program.assumed[number][0] for number in program.stored]
+            program.changes_signatures = list(map(array_signature, written)) != before
+        if program.changes_signatures:
             Revision.advance()
 
 

@@ -20,7 +20,7 @@ from fluxlet.core import mentions
 from fluxlet.core.arrays import is_array, type_text
 from fluxlet.core.frames import Cell
 from fluxlet.core.handle import Handle
-from fluxlet.core.module import Module
+from fluxlet.core.module import Module, is_reference
 from fluxlet.core.param import Param
 from fluxlet.core.printing import value_text
 from fluxlet.core.snapshot import Snapshot
@@ -80,12 +80,14 @@ class Watch:
         tokens: One for each object reached.
         members: The cells and Modules reached, in order.
         traced: By position, the handles made under a trace and the tracers that Modules hold.
+        generators: By position, the NumPy and `random` generators.
     """
 
     def __init__(self) -> None:
         self.tokens: list[Any] = []
         self.members: list[Any] = []
         self.traced: dict[int, Any] = {}
+        self.generators: dict[int, Any] = {}
         self.snapshot = Snapshot()
         self.origins: list[tuple[int, Any]] = []
         self._in_module: list[bool] = []
@@ -116,6 +118,13 @@ class Watch:
         self.origins.append((-1, label))
         self._in_module.append(False)
         self.tokens.append(token)
+
+    def refuse_generators(self) -> None:
+        for position, generator in self.generators.items():
+            raise TypeError(
+                f"{label(self.origins, position)} is a {type(generator).__name__}, whose numbers "
+                "would be compiled in as constants. Draw with jax.random and fl.next_key() instead."
+            )
 
     def has(self, x: Any) -> bool:
         return id(x) in self._positions
@@ -148,7 +157,7 @@ class Watch:
                 self._in_module[position] = in_module = True
             self._watch_node(x, parts)
             methods, names = self._named_attributes(x, names)
-            rest = [("settings", item) for item in parts.rest]
+            rest = [("settings", item) for item in (*parts.rest, *filter(is_reference, parts.keys))]
             return [*zip(parts.keys, parts.values, strict=True), *rest, *methods], names, in_module
         return *self._record_leaf(x, position, names), False
 
@@ -194,15 +203,12 @@ class Watch:
         if isinstance(x, set):
             self.snapshot.add(x)
             self.tokens.append((set, frozenset(x)))
-            return (), names
+            return [("member", item) for item in x if is_reference(item)], names
         if isinstance(x, np.ndarray) and is_array(x) and x.nbytes <= _COMPARED_BYTES:
             self.tokens.append((np.ndarray, (x.shape, x.dtype, self.snapshot.contents(x))))
             return (), names
         if isinstance(x, HOST_GENERATORS):
-            raise TypeError(
-                f"{label(self.origins, position)} is a {type(x).__name__}, whose numbers would be "
-                "compiled in as constants. Draw with jax.random and fl.next_key() instead."
-            )
+            self.generators[position] = x
         if isinstance(x, Tracer) and self._in_module[position]:
             self.traced[position] = x
         self.tokens.append(token_of(x))

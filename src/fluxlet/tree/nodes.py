@@ -113,7 +113,12 @@ def register(
     else:
         chosen = _checked_names(trainable, names, "trainable")
         choose = lambda _: chosen  # noqa: E731
-    register_splitter(cls, functools.partial(split_object, fields=names), choose)
+    splitter: Splitter | None = functools.partial(split_object, fields=names)
+    if issubclass(cls, tuple | list | dict):
+        splitter = _splitter_of(cls)
+        if splitter is None or names is not None:
+            raise TypeError(f"{cls.__name__} keeps its children as items, not as attributes.")
+    register_splitter(cls, splitter, choose)
     return cls
 
 
@@ -136,7 +141,7 @@ def split_object(x: Any, fields: Sequence[str] | None = None, hidden: Sequence[s
     values = [rest.pop(key) for key in keys]
 
     def build(values: Sequence[Any]) -> Any:
-        new: Any = cls.__new__(cls)  # type: ignore[call-overload]
+        new: Any = object.__new__(cls)
         for name, value in (*zip(keys, values, strict=True), *rest.items()):
             object.__setattr__(new, name, value)
         return new
