@@ -1,0 +1,77 @@
+"""Lists the public names with their signatures. `make pin-api` writes the list to public.txt."""
+
+import functools
+import inspect
+from pathlib import Path
+
+import fluxlet as fl
+
+PIN = Path(__file__).with_name("public.txt")
+
+
+def exported(module=fl, prefix="fl"):
+    """Every public object by its dotted name, those of public modules included."""
+    found = {}
+    for name in sorted(module.__all__):
+        value = found[f"{prefix}.{name}"] = getattr(module, name)
+        if inspect.ismodule(value):
+            found |= exported(value, f"{prefix}.{name}")
+    return found
+
+
+def listing():
+    public = exported()
+    classes = [value for value in public.values() if inspect.isclass(value)]
+    lines = []
+    for name, value in public.items():
+        lines.append(name + signature(value))
+        if inspect.isclass(value):
+            lines += [f"{name}.{key}{signature(member)}" for key, member in members(value, classes)]
+    return lines
+
+
+def members(cls, public_classes):
+    """The methods and properties of `cls`, less those listed under a public base class."""
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("fluxlet.")]
+    listed = {base for parent in ours[1:] if parent in public_classes for base in parent.__mro__}
+    names = {
+        name
+        for base in ours
+        if base not in listed
+        for name, value in vars(base).items()
+        if (name == "__call__" or not name.startswith("_")) and is_behaviour(value)
+    }
+    return [(name, getattr(cls, name)) for name in sorted(names)]
+
+
+def is_behaviour(value):
+    kinds = property | functools.cached_property | classmethod | staticmethod
+    return inspect.isfunction(value) or isinstance(value, kinds)
+
+
+def signature(value):
+    """Without annotations, whose spelling changes with the versions of Python and JAX."""
+    if not callable(value):
+        return ""
+    parameters = [
+        parameter.replace(annotation=parameter.empty, default=spelt(parameter.default))
+        for parameter in inspect.signature(value).parameters.values()
+    ]
+    return str(inspect.Signature(parameters))
+
+
+def spelt(default):
+    """`default`, or for a function or class something that prints as its name."""
+    if isinstance(default, functools.partial):
+        return Name(f"partial({spelt(default.func)}, **{default.keywords})")
+    if default is inspect.Parameter.empty or not hasattr(default, "__name__"):
+        return default
+    return Name(default.__name__)
+
+
+class Name(str):
+    __repr__ = str.__str__
+
+
+if __name__ == "__main__":
+    PIN.write_text("\n".join(listing()) + "\n", encoding="utf-8")
