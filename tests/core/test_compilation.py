@@ -300,6 +300,24 @@ def test_a_host_generator_is_refused(rng):
         fl.jit(model)(X)
 
 
+def test_a_numpy_argument_may_be_refilled_as_soon_as_the_call_returns():
+    # Only aligned memory is shared with JAX, and only a long program is run in the background.
+    memory = np.zeros(256 * 256 + 16, np.float32)
+    buffer = memory[-memory.ctypes.data % 64 // 4 :][: 256 * 256].reshape(256, 256)
+    compiled, results = fl.jit(lambda x: (x @ x).mean()), []
+    for number in range(20):
+        buffer[:] = number
+        results.append(compiled(buffer))
+    assert_close(results, 256 * np.arange(20) ** 2)
+
+
+def test_debug_nans_raises_and_changes_nothing():
+    p = fl.Param(0.0)
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match="div"):
+        fl.jit(lambda: p.set_value(p / p))()
+    assert float(p) == 0
+
+
 def test_jax_settings_are_respected():
     compiled = fl.jit(lambda x: x + 0)
     assert compiled(np.ones(1)).dtype == np.float32

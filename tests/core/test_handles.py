@@ -74,6 +74,16 @@ def test_a_buffer_changes_shape_only_outside_transforms():
         fl.jit(lambda: buffer.set_value(jnp.ones(4)))()
 
 
+def test_a_buffer_may_hold_a_jax_key():
+    key = fl.Buffer(jax.random.key(0))
+    advance = fl.jit(lambda: key.set_value(jax.random.fold_in(key.value, 1)))
+    advance(), advance()
+    expected = jax.random.fold_in(jax.random.fold_in(jax.random.key(0), 1), 1)
+    restored = fl.load_state(fl.Buffer(jax.random.key(5)), fl.state(key))
+    for twin in (pickle.loads(pickle.dumps(key)), fl.f16(key), fl.fmap(abs, key), restored):
+        assert twin.value == expected
+
+
 def test_assign_is_all_or_nothing():
     a, b = fl.Param(1.0), fl.Param(1.0)
     with pytest.raises(ValueError, match="shape"):

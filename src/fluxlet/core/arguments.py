@@ -56,7 +56,8 @@ def skim(values: Iterable[Any], arrays: list[Any], key: list[Any]) -> None:
         elif isinstance(x, np.ndarray) and (x.dtype.kind in "fiub" or is_array(x)):
             if x.dtype in _NARROWED and not jax.enable_x64.value:
                 check_fits(x, _NARROWED[x.dtype])
-            arrays.append(x if cls is np.ndarray else np.asarray(x))
+            # JAX reads NumPy's memory after the call returns, when the caller may be refilling it.
+            arrays.append(np.array(x) if x.flags.writeable else np.asarray(x))
             key += (x.shape, x.dtype.num, x.dtype)
         elif cls is tuple or cls is list:
             key += (cls, len(x))

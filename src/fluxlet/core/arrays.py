@@ -21,14 +21,14 @@ def as_array(x: Any, dtype: Any = None) -> jax.Array:
         if callable(getattr(type(x), "__jax_array__", None)):
             x = x.__jax_array__()
         elif isinstance(x, np.ndarray):
-            return from_host(x, dtype, copy=None)
+            return from_host(x, dtype)
         elif isinstance(x, list | tuple) and not any(map(_holds_array, jax.tree.leaves(x))):
             return from_host(x, dtype)
         elif isinstance(x, str | bytes) or x is None or callable(x):
             raise TypeError(f"Expected an array of numbers; got a {type(x).__name__}.")
         else:
             return jnp.asarray(x, dtype)
-    if dtype is None or (x.dtype == dtype and not x.weak_type):
+    if dtype is None or (x.dtype == dtype and not jax.typeof(x).weak_type):
         return x
     return jax.lax.convert_element_type(x, dtype)
 

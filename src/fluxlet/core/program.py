@@ -84,8 +84,8 @@ class Program:
         """The program as a function that other transforms can trace."""
         return jax.jit(self.pure)
 
-    def lower(self, cells: Sequence[Cell], arguments: list[Any], platforms: Any = None) -> Any:
-        """Lower for the arrays now in `cells`, with the written ones staying where they are."""
+    def jitted(self, cells: Sequence[Cell]) -> Any:
+        """The donating JAX function, under which written arrays stay where they are in `cells`."""
 
         def run(donated: list[Any], kept: list[Any], arguments: list[Any]) -> Any:
             values = dict(zip(self.donated + self.kept, donated + kept, strict=True))
@@ -96,9 +96,11 @@ class Program:
         run.__name__ = run.__qualname__ = self.name
         types = dict(zip(self.writes, self.pure.written_types, strict=True))
         shardings = [types[n] and placement(cells[n]._stored()) for n in self.stored]
-        jitted = jax.jit(run, donate_argnums=0, out_shardings=(shardings, None))
+        return jax.jit(run, donate_argnums=0, out_shardings=(shardings, None))
+
+    def lower(self, cells: Sequence[Cell], arguments: list[Any], platforms: Any = None) -> Any:
         inputs = ([cells[n]._stored() for n in group] for group in (self.donated, self.kept))
-        traced = jitted.trace(*inputs, arguments)
+        traced = self.jitted(cells).trace(*inputs, arguments)
         # Some of JAX's lowering rules, such as argmax's, fail on float64 unless x64 is on.
         with jax.enable_x64(self.pure.is_wide or jax.enable_x64.value):
             return traced.lower(lowering_platforms=platforms)
@@ -133,8 +135,11 @@ class Binding:
         self.reusable = True
 
     def compile(self, arguments: list[Any]) -> None:
-        if self.program.executable is None:
-            self.program.executable = self.program.lower(self.cells, arguments).compile()
+        program = self.program
+        if program.executable is None and jax.debug_nans.value:
+            program.executable = program.jitted(self.cells)  # Only this can trace a NaN back.
+        elif program.executable is None:
+            program.executable = program.lower(self.cells, arguments).compile()
 
     def run(self, arguments: list[Any]) -> Any:
         """Dispatch the executable and store what it wrote, as one indivisible act."""
