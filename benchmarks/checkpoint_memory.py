@@ -4,24 +4,20 @@ import argparse
 import multiprocessing
 import tempfile
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 
 import fluxlet as fl
-from benchmarks.worker import peak_resident_bytes
-from fluxlet.io.memory import release_freed_memory
+from benchmarks.worker import forget_peak, peak_resident_bytes
 
 
 def measure(action: str, path: Path, arrays: int, array_kib: int) -> tuple[float, int]:
     """The seconds that `action` takes, and how far it lifts the peak above the model's memory."""
     model = [fl.Param(jnp.full(array_kib * 256, float(action == "save"))) for _ in range(arrays)]
     jax.block_until_ready(fl.state(model))
-    release_freed_memory()
-    with suppress(OSError):  # Linux can forget the peak that building the model set.
-        Path("/proc/self/clear_refs").write_text("5")
+    forget_peak()
     baseline, start = peak_resident_bytes(), time.perf_counter()
     getattr(fl, action)(path, model)
     seconds, growth = time.perf_counter() - start, peak_resident_bytes() - baseline

@@ -21,7 +21,7 @@ def aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     _allocated_since_release += size
     if _allocated_since_release >= _RELEASE_EVERY_BYTES:
         _allocated_since_release = 0
-        release_freed_memory()
+        _release_freed_memory()
     room = np.empty(size + ALIGNMENT, np.uint8)
     return room[-room.ctypes.data % ALIGNMENT :][:size].view(dtype).reshape(shape)
 
@@ -32,7 +32,7 @@ def aligned_copy(array: np.ndarray) -> np.ndarray:
     return copy
 
 
-def release_freed_memory() -> None:
+def _release_freed_memory() -> None:
     """Hands glibc's free blocks back to the system.
 
     Fluxlet has glibc keep freed memory, and the hole that a replaced array leaves is a few bytes
