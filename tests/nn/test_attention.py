@@ -84,6 +84,12 @@ def test_an_empty_cache_grows_and_takes_a_padding_mask():
     assert_close(np.concatenate(parts, 1), expected)
 
 
+def test_an_empty_cache_takes_the_layers_precision():
+    cache = nn.KVCache()
+    fl.f64(nn.MultiHeadAttention(8, 2))(X, cache=cache)
+    assert cache.keys.dtype == cache.values.dtype == np.float64
+
+
 def test_unused_slots_are_hidden_without_causal():
     layer = build("MultiHeadAttention(8, 2)")
     cache = layer.new_cache(2, 9)

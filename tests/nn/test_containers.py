@@ -6,6 +6,7 @@ import pytest
 
 import fluxlet as fl
 from fluxlet import nn, ops
+from tests.nn.cases import IMAGES, Case
 
 X = np.float32([[-1, 2]])
 
@@ -41,6 +42,32 @@ def test_a_replaced_layer_is_the_one_that_runs():
     assert compiled(X).tolist() == [[0, 2]]
     model[0] = operator.neg
     assert compiled(X).tolist() == [[1, 0]]
+
+
+@pytest.mark.parametrize(
+    "code", ["Dense(4, 4{})", "Conv((3, 3), 4, 4{})", "BatchNorm(4{})", "InstanceNorm(4{})"]
+)
+def test_an_activation_after_a_layer_compiles_as_if_it_were_the_layers_own(code):
+    def program(*layers):
+        model = nn.Chain(*layers)
+        step = fl.jit(lambda x: fl.gradient(lambda x: model(x).sum(), x))
+        return step.lower(np.ones(IMAGES, np.float32)).as_text()
+
+    apart, together = (Case(code.format(end), IMAGES).build() for end in ("", ", relu"))
+    assert program(apart, ops.relu) == program(together)
+
+
+def test_fusing_skips_no_activation_no_subclass_and_no_error():
+    class Negated(nn.Dense):
+        def __call__(self, x):
+            return -super().__call__(x)
+
+    eye = nn.init.identity
+    assert nn.Chain(Negated(2, 2, init=eye), ops.relu)(X).tolist() == [[1, 0]]
+    assert nn.Chain(nn.Dense(2, 2, operator.neg, init=eye), ops.relu)(X).tolist() == [[1, 0]]
+    with pytest.raises(ValueError, match=r"Dense\(3, 2\) at layers\.0"):
+        nn.Chain(nn.Dense(3, 2), ops.relu)(X)
+    assert fl.autosize(nn.Chain(nn.Dense(..., 5), ops.relu), X.shape)[0].in_features == 2
 
 
 def test_the_first_layer_gets_every_argument():

@@ -62,6 +62,14 @@ def test_a_learnt_state_serves_every_example():
     assert_close(*fl.jit(lambda: (layer(X, start), layer(X, jnp.stack([start.value] * 2))))())
 
 
+def test_an_activation_with_weights_gets_its_gradient():
+    eye = nn.init.identity
+    layer = nn.RNN(1, 1, nn.Scale(1, bias=False), init=eye, hidden_init=eye)
+    # The two outputs are a and a * (1 + a), at a scale a of 1.
+    grads = fl.jit(lambda: fl.gradient(lambda m: m(np.ones((1, 2, 1))).sum(), layer))()
+    assert grads["activation.weight"].item() == 4
+
+
 def test_a_length_out_of_range_is_an_error_or_nan():
     layer = nn.RNN(4, 3)
     compiled = fl.jit(lambda lengths: layer(X, lengths=lengths))

@@ -46,6 +46,15 @@ def test_a_layer_with_weights_may_be_an_activation():
     assert "activation.weight" in fl.params(layer).paths
 
 
+def test_a_subclass_with_its_own_constructor_prints_what_it_adds():
+    class Adapted(nn.Dense):
+        def __init__(self, size):
+            super().__init__(size, size)
+            self.adapter = nn.Dense(size, 1)
+
+    assert "adapter=Dense(3, 1)" in repr(Adapted(3))
+
+
 def test_bilinear_takes_two_inputs_or_a_pair():
     layer, x, y = nn.Bilinear(2, 3, 4, bias=False), normal(5, 2), normal(5, 3)
     expected = np.einsum("ni,nj,ijk->nk", x, y, layer.weight.value)
@@ -58,6 +67,23 @@ def test_weight_norm_starts_as_its_layer_and_leaves_it_alone():
     weight, normed = layer.weight, nn.WeightNorm(layer)
     assert_close(*fl.jit(lambda: (normed(x), layer(x)))())
     assert layer.weight is weight
+
+
+def test_weight_norm_serves_a_users_layer():
+    class Product(fl.Module):
+        def __init__(self):
+            self.w = fl.Param(np.float32([[3], [4]]))
+
+        def __call__(self, x):
+            return x @ self.w.value + (self.w.T @ x.T).T
+
+    model = nn.WeightNorm(Product(), "w")
+    grads = fl.jit(lambda: fl.gradient(lambda m: m(np.float32([[1, 0]])).sum(), model))()
+    params, state, apply = fl.functional(model)
+    raw = jax.jit(jax.grad(lambda p: apply(p, state, np.float32([[1, 0]]))[0].sum()))(params)
+    assert_close(grads["gain"], [1.2])
+    assert_close(raw["gain"], [1.2])
+    assert_close(grads["layer.w"], [[1.28], [-0.96]])
 
 
 def test_building_a_model_compiles_nothing(caplog):

@@ -9,13 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlet.core import Module, Param, as_array, call_text, next_key
+from fluxlet.core.module import _supervised
 from fluxlet.nn.init import zeros
-from fluxlet.ops.activations import Activation
+from fluxlet.ops.activations import Activation, gelu_erf, gelu_tanh, relu, swish
 
 Initialiser = Callable[..., Any]
 # An initialiser, an array or a Param.
 Init = Any
 Parts = list[tuple[str | None, Any]]
+
+_FUSABLE = (relu, gelu_erf, gelu_tanh, swish)
 
 
 class Layer(Module):
@@ -25,7 +28,9 @@ class Layer(Module):
         arguments = inspect.signature(type(self)).parameters
         return {name: vars(self)[name] for name in arguments if name in vars(self)}
 
-    def _describe(self) -> str:
+    def _describe(self) -> str | None:
+        if not getattr(type(self).__init__, "__module__", __name__).startswith("fluxlet."):
+            return None  # A user's constructor has other arguments, and may add other layers.
         settings = self._settings()
         leading: list[Any] = []
         for name, argument in inspect.signature(type(self)).parameters.items():
@@ -86,6 +91,29 @@ class Weighted(Sized):
 
     def _input(self, x: Any) -> jax.Array:
         return in_type_of(self.weight, x)
+
+
+class Fusing(Weighted):
+    """A layer whose kernel can apply an activation: its own, or the next layer of a `Chain`."""
+
+    activation: Activation | None
+    _apply: Callable[[Any, Activation | None], jax.Array]
+
+    def __call__(self, x: Any) -> jax.Array:
+        return self._apply(x, self.activation)
+
+    @_supervised
+    def _call_then(self, x: Any, activation: Activation) -> jax.Array:
+        return self._apply(x, activation)
+
+
+def can_fuse(layer: Any, following: Any) -> bool:
+    """Whether `layer._call_then(x, following)` is a quicker `following(layer(x))`."""
+    return (
+        any(following is activation for activation in _FUSABLE)
+        and type(layer).__call__ is Fusing.__call__
+        and layer.activation is None
+    )
 
 
 def is_wanted(bias: Any) -> bool:

@@ -47,6 +47,8 @@ class KVCache(Module):
         return self._after(self.keys.value, keys), self._after(self.values.value, values)
 
     def _keep(self, keys: jax.Array, values: jax.Array, length: jax.Array) -> None:
+        if self.keys.size == 0 and self.keys.dtype != keys.dtype:
+            self.keys, self.values = Buffer(keys), Buffer(values)
         assign({self.keys: keys, self.values: values, self.length: length})
 
     def _after(self, store: jax.Array, new: jax.Array) -> jax.Array:

@@ -1,5 +1,6 @@
 """Layers made of other layers. Any callable is a layer."""
 
+import collections
 import functools
 import inspect
 import math
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 
 from fluxlet.core import Module, as_array
 from fluxlet.nn._arguments import checked_callable
-from fluxlet.nn._layer import Parts
+from fluxlet.nn._layer import Parts, can_fuse
 
 AnyLayer = Callable[..., Any]
 
@@ -91,8 +92,13 @@ class Chain(_Container):
         self._hold(layers, named)
 
     def __call__(self, x: Any, *args: Any, **options: Any) -> Any:
-        for layer in self:
-            x, args, options = layer(x, *args, **options), (), {}
+        layers = collections.deque(self)
+        if layers and (args or options):
+            x = layers.popleft()(x, *args, **options)
+        while layers:
+            layer: Any = layers.popleft()
+            fused = layers and can_fuse(layer, layers[0])
+            x = layer._call_then(x, layers.popleft()) if fused else layer(x)
         return x
 
 

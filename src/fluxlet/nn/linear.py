@@ -13,13 +13,13 @@ from fluxlet.nn._arguments import (
     checked_features,
     checked_size,
 )
-from fluxlet.nn._layer import Init, Weighted, activated
+from fluxlet.nn._layer import Fusing, Init, Weighted, activated
 from fluxlet.nn.init import glorot_uniform, ones
 from fluxlet.ops.activations import Activation
 from fluxlet.ops.dense import dense
 
 
-class Dense(Weighted):
+class Dense(Fusing):
     """`activation(x @ weight + bias)`: `(..., in_features)` to `(..., out_features)`.
 
     Args:
@@ -54,10 +54,10 @@ class Dense(Weighted):
         self.in_features = in_features
         self._create(init, (in_features, self.out_features), bias, (self.out_features,))
 
-    def __call__(self, x: Any) -> jax.Array:
+    def _apply(self, x: Any, activation: Activation | None) -> jax.Array:
         x = self._input(x)
         check_last_axes(x, self.weight.shape[:1])
-        return dense(x, self.weight, self.bias, self.activation)
+        return dense(x, self.weight, self.bias, activation)
 
 
 class Bilinear(Weighted):

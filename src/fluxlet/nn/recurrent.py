@@ -4,13 +4,12 @@ The gates are PyTorch's, in its order. `weight` is `(in_features, gates * hidden
 `hidden_weight` is `(hidden, gates * hidden)`.
 """
 
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from fluxlet.core import as_array
+from fluxlet.core import Module, as_array, scan
 from fluxlet.nn._arguments import check_last_axes, checked_callable, checked_size
 from fluxlet.nn._layer import Init, Weighted, parameter
 from fluxlet.nn.init import glorot_uniform, zeros
@@ -86,7 +85,9 @@ class _Elman(_Recurrence):
     def _run(self, x: jax.Array, state: Any, lengths: jax.Array | None) -> tuple[jax.Array, Any]:
         inputs = dense(without_padding(x, lengths), self.weight, self.bias)
         h, weight = self._initial(state, x), as_array(self.hidden_weight)
-        return _unroll(self.activation, inputs, h, weight, lengths)
+        if isinstance(self.activation, Module):  # It may read handles, which JAX cannot see.
+            return _unroll(scan, self.activation, inputs, h, weight, lengths)
+        return _cached_unroll(jax.lax.scan, self.activation, inputs, h, weight, lengths)
 
 
 class _LongShortTerm(_Recurrence):
@@ -171,8 +172,8 @@ class GRUCell(_OneStep, _Gated):
     """One step of a `GRU`: `cell(x, h)` gives the next `h`."""
 
 
-@partial(jax.jit, static_argnums=0)
 def _unroll(
+    loop: Any,
     activation: Activation,
     inputs: jax.Array,
     h: jax.Array,
@@ -187,5 +188,9 @@ def _unroll(
         live = (time < lengths)[:, None]
         return jnp.where(live, new, h), jnp.where(live, new, 0)
 
-    h, outputs = jax.lax.scan(advance, h, (jnp.arange(inputs.shape[1]), inputs.swapaxes(0, 1)))
+    h, outputs = loop(advance, h, (jnp.arange(inputs.shape[1]), inputs.swapaxes(0, 1)))
     return outputs.swapaxes(0, 1), h
+
+
+# Without it, every uncompiled call would compile the loop again.
+_cached_unroll = jax.jit(_unroll, static_argnums=(0, 1))

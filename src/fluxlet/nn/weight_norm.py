@@ -55,7 +55,7 @@ class WeightNorm(Module):
         scale = widened(self.gain) * jax.lax.rsqrt(jnp.square(wide).sum(inputs))
         scaled = (wide * jax.lax.broadcast_to_rank(scale, wide.ndim)).astype(weight.dtype)
         # A twin, since other threads and other holders of the layer must not see this weight.
-        twin = object.__new__(type(self.layer))
-        vars(twin).update(vars(self.layer) | {self.name: scaled})
+        twin: Any = object.__new__(type(self.layer))
+        vars(twin).update(vars(self.layer) | {self.name: Param(scaled)})
         # The twin has no path, so it is called bare and its errors are this layer's.
         return type(twin).__call__.__wrapped__(twin, *args, **options)
