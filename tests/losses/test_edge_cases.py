@@ -74,6 +74,16 @@ def test_mistaken_arguments_are_named():
         losses.huber(logits, logits, delta=0)
 
 
+@pytest.mark.parametrize("shape", [(2,), (2, 1)])
+def test_one_logit_an_example_is_not_taken_for_a_distribution(shape):
+    with pytest.raises(ValueError, match="use binary_cross_entropy"):
+        losses.cross_entropy(normal(*shape), np.reshape([0, 1], shape))
+
+
+def test_hinge_reads_zero_as_the_negative_class():
+    assert jax.jit(losses.hinge)(np.float32([2, 2]), np.array([0, 1])) == 1.5
+
+
 def test_extreme_logits_and_pixels_do_not_overflow():
     value, gradient = value_and_gradient(losses.binary_cross_entropy, np.float32([-1e4, 1e4]), 1.0)
     assert (value, gradient.tolist()) == (5e3, [-0.5, 0])

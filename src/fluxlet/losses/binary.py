@@ -63,13 +63,17 @@ def binary_focal(
     return reduced(losses, reduction)
 
 
+def _shortfall(loss: str, prediction: Any, target: Any) -> jax.Array:
+    prediction, target = paired(loss, prediction, target)
+    # Taken as it stands, a target of 0 would teach nothing, unnoticed.
+    return relu(1 - prediction * jnp.where(target == 0, -1, target))
+
+
 def hinge(prediction: Any, target: Any, *, reduction: str = "mean") -> jax.Array:
-    """`max(0, 1 - prediction * target)`, for targets of -1 and 1."""
-    prediction, target = paired("hinge", prediction, target)
-    return reduced(relu(1 - prediction * target), reduction)
+    """`max(0, 1 - prediction * target)`, for targets of -1 and 1. A target of 0 counts as -1."""
+    return reduced(_shortfall("hinge", prediction, target), reduction)
 
 
 def squared_hinge(prediction: Any, target: Any, *, reduction: str = "mean") -> jax.Array:
-    """`max(0, 1 - prediction * target)**2`, for targets of -1 and 1."""
-    prediction, target = paired("squared_hinge", prediction, target)
-    return reduced(jnp.square(relu(1 - prediction * target)), reduction)
+    """The square of each entry's `hinge` loss."""
+    return reduced(jnp.square(_shortfall("squared_hinge", prediction, target)), reduction)

@@ -40,6 +40,12 @@ def _distribution(
 ) -> tuple[jax.Array, jax.Array | None]:
     """The target as probabilities shaped like `scores` and, for labels, which of them count."""
     if _is_soft(scores, target):
+        whole = not jnp.issubdtype(as_array(target).dtype, jnp.floating)
+        if scores.shape[-1] == 1 or (scores.ndim == 1 and whole):
+            raise ValueError(
+                f"{loss} expects a score for each class, but got one for each label, of shape "
+                f"{scores.shape}. For yes-or-no targets use binary_cross_entropy."
+            )
         return as_array(target, scores.dtype), None
     labels, counted = _labels(loss, scores, target, ignore_index)
     return one_hot_or_nan(labels, scores.shape[-1], scores.dtype), counted
