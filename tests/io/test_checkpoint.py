@@ -182,3 +182,8 @@ def test_what_looks_like_state_but_is_not_saved_is_pointed_out(path):
         fl.save(path, tree)
     named = {line.split()[0] for line in str(caught[0].message).splitlines()[1:]}
     assert named == {"epoch", "hidden", "optimizer"}
+
+
+def test_a_buffer_may_hold_a_jax_key(path):
+    fl.save(path, {"key": fl.Buffer(jax.random.key(1))})
+    assert fl.load(path, {"key": fl.Buffer(jax.random.key(2))})["key"].value == jax.random.key(1)

@@ -15,7 +15,7 @@ from fluxlet.core import Handle, Names, assign, atomic, match_state
 from fluxlet.core.arrays import from_host
 from fluxlet.io.container import Entry, bytes_of
 from fluxlet.io.ties import Tie, is_view, resolved, ties_of
-from fluxlet.io.transfer import placed_like
+from fluxlet.io.transfer import is_key, placed_like, storable
 
 
 class Source(NamedTuple):
@@ -74,7 +74,7 @@ def _match(
     names = Names(tree)
     behind = resolved(sources, ties, wanted=[*names.handles, *ties_of(tree, names)])
     outlines = {
-        name: Entry(sources[stored].shape[:: -1 if turned else 1], sources[stored].dtype)
+        name: _outline(sources[stored], turned, names.find(name))
         for name, (stored, turned) in behind.items()
     }
     match, offers = match_state(tree, outlines), {}
@@ -87,8 +87,18 @@ def _match(
     return offers, match.problems()
 
 
+def _outline(source: Source, transposed: bool, holder: Handle | None) -> Entry:
+    """The shape and dtype of `source` as `holder` would see it: a random key is stored as words."""
+    if holder is not None and is_key(holder):
+        with atomic():
+            words = storable(holder)
+        if (source.shape, source.dtype) == (words.shape, words.dtype):
+            return Entry(holder.shape, holder.dtype)
+    return Entry(source.shape[::-1] if transposed else source.shape, source.dtype)
+
+
 def _put(handle: Handle, host: np.ndarray) -> None:
-    if host.shape != handle.shape:  # An empty Buffer, which takes on the stored shape and dtype.
+    if handle.size == 0 and host.shape != handle.shape:  # It takes the stored shape and dtype.
         assign({handle: from_host(host, host.dtype, copy=None)}, owned=True)
     else:
         assign({handle: placed_like(host, handle.peek())}, owned=True)
@@ -96,7 +106,7 @@ def _put(handle: Handle, host: np.ndarray) -> None:
 
 def _faults(handle: Handle, offers: list[_Offer]) -> Iterator[str]:
     first, *others = offers
-    if handle.size and not _converts(first.source, handle.dtype):
+    if handle.size and not is_key(handle) and not _converts(first.source, handle.dtype):
         yield f"{first.name} has {first.source.dtype} values that do not fit in {handle.dtype}"
         return
     for other in others:
