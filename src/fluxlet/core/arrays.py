@@ -20,9 +20,7 @@ def as_array(x: Any, dtype: Any = None) -> jax.Array:
     if not isinstance(x, jax.Array):
         if callable(getattr(type(x), "__jax_array__", None)):
             x = x.__jax_array__()
-        elif isinstance(x, np.ndarray):
-            return from_host(x, dtype)
-        elif isinstance(x, list | tuple) and not any(map(_holds_array, jax.tree.leaves(x))):
+        elif _is_host_data(x):
             return from_host(x, dtype)
         elif isinstance(x, str | bytes) or x is None or callable(x):
             raise TypeError(f"Expected an array of numbers; got a {type(x).__name__}.")
@@ -101,8 +99,10 @@ def type_text(x: Any) -> str:
     return f"{x.dtype}[{', '.join(map(str, x.shape))}]"
 
 
-def _holds_array(x: Any) -> bool:
-    return isinstance(x, jax.Array)
+def _is_host_data(x: Any) -> bool:
+    if isinstance(x, list | tuple):
+        return not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x))
+    return isinstance(x, np.ndarray)
 
 
 def _kind_of(data: Any, host: np.ndarray) -> str:
