@@ -20,28 +20,25 @@ def exported(module=fl, prefix="fl"):
 
 
 def listing():
-    public = exported()
-    classes = [value for value in public.values() if inspect.isclass(value)]
     lines = []
-    for name, value in public.items():
+    for name, value in exported().items():
         lines.append(name + signature(value))
         if inspect.isclass(value):
-            lines += [f"{name}.{key}{signature(member)}" for key, member in members(value, classes)]
+            lines += [f"{name}.{key}{signature(getattr(value, key))}" for key in members(value)]
     return lines
 
 
-def members(cls, public_classes):
-    """The methods and properties of `cls`, less those listed under a public base class."""
+def members(cls):
+    """The names of the methods and properties of `cls`, less those that every layer inherits."""
     ours = [base for base in cls.__mro__ if base.__module__.startswith("fluxlet.")]
-    listed = {base for parent in ours[1:] if parent in public_classes for base in parent.__mro__}
     names = {
         name
         for base in ours
-        if base not in listed
+        if base is cls or base is not fl.Module
         for name, value in vars(base).items()
         if (name == "__call__" or not name.startswith("_")) and is_behaviour(value)
     }
-    return [(name, getattr(cls, name)) for name in sorted(names)]
+    return sorted(names)
 
 
 def is_behaviour(value):
