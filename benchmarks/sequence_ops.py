@@ -2,25 +2,19 @@
 
 import argparse
 import math
-import os
-import statistics
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import jax
 import numpy as np
 import torch
 import torch.nn.functional as F
 
-from benchmarks.harness import PAUSE_SECONDS
+from benchmarks.harness import OURS, Contender, compare_each, lead
 from benchmarks.worker import Case
 from fluxlet import losses, ops
 from fluxlet.ops.dense import dense
-from fluxlet.ops.native import library
 from fluxlet.ops.recurrent import gru, lstm
 
 Shapes = Sequence[tuple[int, ...]]
@@ -147,41 +141,35 @@ def in_torch(problem: Problem) -> Case:
     return Case(lambda: torch.autograd.grad(problem.theirs(*inputs), inputs, dy))
 
 
-@contextmanager
-def without_kernels() -> Iterator[None]:
-    with mock.patch.dict(os.environ, FLUXLET_NATIVE="0"):
-        library.status.cache_clear()
-        yield
-    library.status.cache_clear()
-
-
-def median_ms(problem: Problem, rounds: int, seconds: float) -> list[float]:
-    """Ours, PyTorch's and plain XLA's, which take turns."""
-    with without_kernels():
-        plain = in_jax(problem)
-    cases = [in_jax(problem), in_torch(problem), plain]
-    samples: list[list[float]] = [[] for _ in cases]
-    for _ in range(rounds):
-        for case, times in zip(cases, samples, strict=True):
-            time.sleep(PAUSE_SECONDS)
-            times += case.sample(seconds)
-    return [1e3 * statistics.median(times) for times in samples]
+def build(framework: str, name: str) -> Case:
+    torch.set_flush_denormal(True)
+    problem = next(problem for problem in PROBLEMS if problem.name == name)
+    return in_torch(problem) if framework == "torch" else in_jax(problem)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.sequence_ops", description=__doc__)
-    parser.add_argument("only", nargs="?", default="", help="a part of the problems' names")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", nargs="+", default=[""], help="parts of the problems' names")
+    parser.add_argument("--rounds", type=int, default=3, help="turns that each contender takes")
     parser.add_argument("--seconds", type=float, default=0.1, help="length of a turn")
     options = parser.parse_args()
-    torch.set_flush_denormal(True)
+    names = [p.name for p in PROBLEMS if any(part in p.name for part in options.only)]
+    if not names or options.rounds < 1:
+        parser.error("there is nothing to time")
+
+    factory, on_cpu = "benchmarks.sequence_ops:build", {"JAX_PLATFORMS": "cpu"}
+    contenders = {
+        OURS: Contender(factory, {"framework": "jax"}, on_cpu),
+        "torch": Contender(factory, {"framework": "torch"}),
+        "xla": Contender(factory, {"framework": "jax"}, on_cpu | {"FLUXLET_NATIVE": "0"}),
+    }
     print("Times in ms. Problems of one row or one query run forward only.")
-    print(f"{'':46} {'fluxlet':>9} {'torch':>9} {'XLA':>9} {'lead':>6}")
-    for problem in PROBLEMS:
-        if options.only in problem.name:
-            ours, *peers = times = median_ms(problem, options.rounds, options.seconds)
-            columns = " ".join(f"{ms:9.3f}" for ms in times)
-            print(f"{problem.name:46} {columns} {min(peers) / ours:5.2f}x", flush=True)
+    print(f"{'':46}{''.join(f'{name:>10}' for name in contenders)}{'lead':>7}")
+    cases = [{"name": name} for name in names]
+    timed = compare_each(contenders, cases, rounds=options.rounds, seconds=options.seconds)
+    for name, results in zip(names, timed, strict=True):
+        times = "".join(f"{result['step_ms']:10.3f}" for result in results.values())
+        print(f"{name:46}{times}{lead(results)[1]:6.2f}x", flush=True)
 
 
 if __name__ == "__main__":

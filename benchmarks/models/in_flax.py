@@ -1,11 +1,13 @@
 """The rows in Flax with Optax, under one donating `jax.jit`."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import linen as nn
 from jax import Array
@@ -89,16 +91,23 @@ MODELS = {
 }
 
 
+def initial_variables(model: Model, x: Array) -> dict[str, Any]:
+    """Drawn on the host, as the others' are: compiling Flax's initialisers takes up to minutes."""
+    rng = np.random.default_rng(0)
+
+    def initial(path: Any, like: jax.ShapeDtypeStruct) -> np.ndarray:
+        if path[-1].key in ("kernel", "embedding"):
+            fan_in = math.prod(like.shape[:-1])
+            return rng.standard_normal(like.shape, np.float32) / math.sqrt(fan_in)
+        return np.full(like.shape, path[-1].key in ("scale", "var"), np.float32)
+
+    return jax.tree.map_with_path(initial, jax.eval_shape(model.init, jax.random.key(0), x))
+
+
 def training(row: str, device: str) -> Case:
     target = jax.devices(device)[0]
     model, adam = Model(MODELS[row]), optax.adam(spec.LEARNING_RATE)
     x, y = jax.device_put(spec.ROWS[row].batch(), target)
-
-    @jax.jit
-    def initial_state(x: Array) -> tuple[Any, Any, Any]:
-        statistics = model.init(jax.random.key(0), x)
-        params = statistics.pop("params")
-        return params, statistics, adam.init(params)
 
     @partial(jax.jit, donate_argnums=0)
     def update(state: tuple[Any, Any, Any], x: Array, y: Array) -> tuple[Any, Array]:
@@ -112,7 +121,9 @@ def training(row: str, device: str) -> Case:
         updates, moments = adam.update(grads, moments)
         return (optax.apply_updates(params, updates), statistics, moments), value
 
-    state = initial_state(x)
+    statistics = jax.device_put(initial_variables(model, x), target)
+    params = statistics.pop("params")
+    state = params, statistics, jax.device_put(jax.jit(adam.init)(params), target)
 
     def step() -> Array:
         nonlocal state
