@@ -23,7 +23,8 @@ def attention(
     """`softmax(q kᵀ / sqrt(d) + bias) v` for each head, of shape `(N, T, heads, d_v)`.
 
     A query that may attend to no key gives zeros, and finite gradients. On the CPU the scores are
-    never stored, so memory grows only linearly with the length.
+    never stored, so memory grows only linearly with the length. Hidden keys may hold
+    anything, but hidden values must be finite, since they may be multiplied by zero.
 
     Args:
         q: Queries, `(N, T, heads, d)`.
@@ -40,7 +41,7 @@ def attention(
     Examples:
         >>> q = k = np.zeros((1, 3, 1, 4))
         >>> v = np.array([2.0, 4.0, 9.0]).reshape(1, 3, 1, 1)
-        >>> ops.attention(q, k, v, causal=True).ravel().round(3).tolist()
+        >>> [round(y, 3) for y in ops.attention(q, k, v, causal=True).ravel().tolist()]
         [2.0, 3.0, 5.0]
     """
     q, k, v = as_array(q), as_array(k), as_array(v)

@@ -61,7 +61,7 @@ def _run(
 ) -> tuple[jax.Array, ...]:
     x, hidden_weight, state = as_array(x), as_float(hidden_weight), [as_array(s) for s in state]
     hidden_bias = None if hidden_bias is None else as_array(hidden_bias)
-    _check_weights(cell, as_array(input_weight), hidden_weight, hidden_bias)
+    _check_weights(cell, input_weight, hidden_weight, hidden_bias)
     _check_inputs(cell, x, state, input_weight.shape[0], hidden_weight.shape[0])
     if lengths is not None:
         lengths = checked_lengths(lengths, *x.shape[:2]).astype(jnp.int32)
