@@ -37,3 +37,10 @@ def test_an_id_without_the_hub_library_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     with pytest.raises(ImportError, match="`models` extra"):
         fl.models.gpt2("distilbert/distilgpt2")
+
+
+@pytest.mark.parametrize("value", ['"2"', "null", "NaN", "0"])
+def test_a_size_that_is_no_count_is_named(tmp_path, value):
+    (tmp_path / "config.json").write_text(f'{{"model_type": "gpt2", "n_layer": {value}}}')
+    with pytest.raises(ValueError, match="positive integer n_layer"):
+        fl.models.gpt2(tmp_path)

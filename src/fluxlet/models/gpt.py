@@ -176,7 +176,7 @@ def _configured(name: FilePath, config: dict[str, Any]) -> GPT2:
         )
     # transformers leaves out of a file the settings that equal these defaults.
     sizes = {"vocab_size": 50257, "n_positions": 1024, "n_embd": 768, "n_head": 12, "n_layer": 12}
-    vocab, context, size, heads, depth = (config.get(key, n) for key, n in sizes.items())
+    vocab, context, size, heads, depth = (hub.size(name, config, *pair) for pair in sizes.items())
     end = config.get("eos_token_id", 50256)
     model = GPT2(
         vocab,

@@ -41,6 +41,13 @@ def require(name: FilePath, config: dict[str, Any], **supported: Any) -> None:
             )
 
 
+def size(name: FilePath, config: dict[str, Any], key: str, default: int) -> int:
+    value = config.get(key, default)
+    if type(value) is not int or value < 1:
+        raise ValueError(f"Expected a positive integer {key}; {name} has {value!r}.")
+    return value
+
+
 def _find(name: FilePath, filename: str) -> Path:
     folder = Path(name).expanduser()
     if folder.is_dir():
