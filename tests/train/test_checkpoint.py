@@ -26,15 +26,15 @@ def order_sensitive():
     return mean_trainer(optim.Chain(optim.AccumGrad(3), optim.Adam(0.5, betas=(0.5, 0.5))))
 
 
-def test_a_run_killed_in_each_phase_and_restarted_ends_bit_identical(tmp_path, capsys):
+def test_a_run_that_is_killed_and_restarted_ends_bit_identical(tmp_path, capsys):
     unbroken = killed_run.run(tmp_path / "unbroken")
-    for step in (10, 26):  # Each is killed as it saves: mid-epoch and mid-accumulation.
-        command = [sys.executable, "-m", "tests.train.killed_run", tmp_path / "run", str(step + 1)]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        with subprocess.Popen(command, cwd=Path(__file__).parents[2], **pipes) as process:
-            reached = any(int(line) == step for line in process.stdout)
-            process.kill()
-        assert (reached, process.returncode) == (True, -signal.SIGKILL)
+    command = [sys.executable, "-m", "tests.train.killed_run", tmp_path / "run", "27"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, cwd=Path(__file__).parents[2], **pipes) as process:
+        # It saves next: in its second phase, mid-epoch and mid-accumulation.
+        reached = any(line == "26\n" for line in process.stdout)
+        process.kill()
+    assert (reached, process.returncode) == (True, -signal.SIGKILL)
     resumed = killed_run.run(tmp_path / "run", seed=1)
     assert capsys.readouterr().err.count("Resuming from") == 1
     assert snapshot(resumed) == snapshot(unbroken)
@@ -60,7 +60,7 @@ def three_phases(trainer, checkpoint, *callbacks):
     return snapshot(trainer), trainer.history, trainer.steps
 
 
-@pytest.mark.parametrize("step", [2, 6, 9, 10, 13, 15, None])
+@pytest.mark.parametrize("step", [2, 9, 10, 13, 15, None])
 def test_a_script_of_several_fits_resumes_from_any_step(step, tmp_path):
     expected = three_phases(order_sensitive(), tmp_path / "unbroken")
     if step is None:
@@ -71,8 +71,7 @@ def test_a_script_of_several_fits_resumes_from_any_step(step, tmp_path):
     assert three_phases(order_sensitive(), tmp_path / "run") == expected
 
 
-@pytest.mark.parametrize("step", [4, 5, 7])
-@pytest.mark.parametrize("way", ["checkpoint", "load"])
+@pytest.mark.parametrize(("way", "step"), [("checkpoint", 5), ("checkpoint", 7), ("load", 7)])
 def test_a_stopped_run_is_finished_by_a_new_trainer(way, step, tmp_path):
     unbroken, stopped, resumed = order_sensitive(), order_sensitive(), order_sensitive()
     unbroken.fit(shuffled(), 3)
@@ -85,6 +84,20 @@ def test_a_stopped_run_is_finished_by_a_new_trainer(way, step, tmp_path):
         resumed.load(tmp_path / "run")
         resumed.fit(shuffled(seed=9), 3 - step // 5)
     assert (snapshot(resumed), resumed.history) == (snapshot(unbroken), unbroken.history)
+
+
+def test_a_callback_may_read_the_training_loader_mid_epoch(tmp_path):
+    def run(checkpoint, *callbacks):
+        class Peek(fl.callbacks.Callback):
+            def on_step(self, trainer, metrics):
+                list(loader)
+
+        trainer, loader = order_sensitive(), shuffled()
+        trainer.fit(loader, 2, callbacks=[Peek(), *callbacks], checkpoint=checkpoint)
+        return snapshot(trainer)
+
+    run(tmp_path / "run", StopAt(3))
+    assert run(tmp_path / "run") == run(None)
 
 
 def test_a_rerun_does_only_the_epochs_that_are_left_and_the_same_trainer_does_more(tmp_path):

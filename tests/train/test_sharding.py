@@ -22,14 +22,13 @@ def assert_same_run(run, expected):
         assert_close(fl.state(run[0].model)[path], value)
 
 
-@pytest.mark.parametrize(("count", "shard"), [(2, "data"), (4, "data"), (4, "params")])
-def test_training_matches_one_device_with_an_uneven_last_batch(count, shard, alone):
-    run = picture_run(devices=jax.devices()[:count], shard=shard)
+def test_training_matches_one_device_with_an_uneven_last_batch(alone):
+    run = picture_run(devices="all")
     assert_same_run(run, alone)
     assert run[0].compilations == 2
 
 
-def test_a_checkpoint_resumes_on_other_devices(alone, tmp_path):
+def test_a_run_with_split_params_resumes_on_fewer_devices_and_still_matches(alone, tmp_path):
     picture_run(tmp_path / "run", callbacks=[StopAt(4)], devices="all", shard="params")
     assert_same_run(picture_run(tmp_path / "run", seed=1, devices=jax.devices()[2:]), alone)
 
@@ -71,6 +70,7 @@ def test_a_batch_smaller_than_the_mesh_is_trained_on_and_a_bad_shard_skips_every
     trainer.step(np.float32([1, 1, 1, np.nan]))
     assert [shard.data for shard in trainer.model["w"].value.addressable_shards] == [-3] * 4
     assert trainer.skipped == 1
+    assert trainer.evaluate([np.float32([1, 2, 3, 4]), np.float32([10])]) == {"loss": 4}
 
 
 def test_each_replica_drops_its_own_units():

@@ -209,6 +209,7 @@ def test_the_loss_scale_saves_tiny_gradients_and_adapts():
     ("bad", "error", "message"),
     [
         (lambda m, x: m(x), ValueError, r"the loss must be a scalar, got the shape \(2, 3\)"),
+        (lambda m, x: m(x).argmax(), TypeError, "floating-point number, got int32"),
         (lambda m, x: None, TypeError, "the loss must be a scalar, got NoneType"),
         (lambda m, x: (m(x).sum(), m(x)), TypeError, "dict by name"),
         (lambda m, x: (m(x).sum(), {"all": x}), ValueError, "the metric 'all' must be a scalar"),
@@ -277,3 +278,30 @@ def test_a_model_on_another_device_compiles_once():
     trainer = fl.Trainer(model, loss, optim.Adam(), precision="f16")
     losses = [trainer.step(*examples(8)) for _ in range(3)]
     assert (trainer.compilations, losses[-1].device) == (1, jax.devices()[1])
+
+
+@pytest.mark.parametrize("devices", [None, "all"])
+def test_a_loop_may_refill_one_array_for_every_batch(devices):
+    trainer, batch = mean_trainer(optim.Descent(1), devices=devices), np.zeros(400_000, np.float32)
+
+    def refilled():
+        for value in range(10):
+            batch[:] = value
+            yield batch
+
+    trainer.fit(refilled(), progress=False)
+    for each in refilled():
+        trainer.step(each)
+    batch[:] = np.nan
+    assert_close(trainer.model["w"].value, -90, 1e-3)
+
+
+def test_the_model_may_be_a_list_of_params():
+    w = fl.Param(np.float32(3))
+    fl.Trainer(fl.params(w), lambda _: w * w, optim.Descent(0.25)).step()
+    assert w.value == 1.5
+
+
+def test_a_step_inside_a_transform_is_refused_since_it_would_go_uncounted():
+    with pytest.raises(TypeError, match="compiles itself"):
+        fl.jit(mean_trainer(optim.Descent()).step)(np.float32([1]))

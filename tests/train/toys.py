@@ -57,10 +57,11 @@ def pictures(count):
     return normal(count, 6, 6, 2), np.arange(count, dtype=np.int32) % 3
 
 
-def picture_run(checkpoint=None, epochs=2, callbacks=(), source=None, seed=0, **options):
+def picture_run(checkpoint=None, callbacks=(), source=None, seed=0, **options):
     """Batches of 20, 20 and 7. The Trainer, and what must not depend on the devices."""
     rule = optim.Chain(optim.ClipGlobalNorm(1), optim.AdamW(0.01, eps=1e-3))
     trainer = fl.Trainer(convolutional(seed), loss, rule, **options)
     loader = data.DataLoader(source or pictures(47), 20, shuffle=True)
-    history = trainer.fit(loader, epochs, callbacks=callbacks, checkpoint=checkpoint)
-    return trainer, {"history": history["loss"]} | trainer.evaluate(loader)
+    saving = {"checkpoint": checkpoint, "checkpoint_every": checkpoint and 1}
+    history = trainer.fit(loader, 2, callbacks=callbacks, **saving)
+    return trainer, {"history": history["loss"]} | trainer.evaluate(data.DataLoader(pictures(7), 7))

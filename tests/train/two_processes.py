@@ -20,7 +20,7 @@ reads = []
 
 class Die(fl.callbacks.Callback):
     def on_step(self, trainer, metrics):
-        if die and rank == 1 and trainer.steps == 4:
+        if die and rank == 1 and trainer.steps == 2:
             os.kill(os.getpid(), signal.SIGKILL)
 
 

@@ -40,18 +40,13 @@ class Momentum(Rule):
 
 
 @dataclass(frozen=True)
-class Nesterov(Rule):
+class Nesterov(Momentum):
     """`Momentum` that looks one step ahead: `update = rho * velocity + lr * g`."""
 
     lr: Rate = 0.001
-    _: KW_ONLY
-    rho: Fraction = 0.9
-
-    def init(self, x: Array) -> State:
-        return filled(x)
 
     def apply(self, state: State, x: Array, g: Array) -> Step:
-        velocity = self.rho * state + self.lr * g
+        velocity, _ = super().apply(state, x, g)
         return velocity, self.rho * velocity + self.lr * g
 
 

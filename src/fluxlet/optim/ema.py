@@ -43,7 +43,7 @@ class EMA:
         if not self._pairs:
             raise ValueError(f"the {type(model).__name__} has no Param to average")
         # Half precision would round a step of 0.1% away.
-        self._sums = {
+        self._sums: dict[Any, Buffer] = {
             average: Buffer(as_array(average).astype(np.float32))
             for _, average in self._pairs
             if _is_averaged(average) and working_dtype(average) != average.dtype

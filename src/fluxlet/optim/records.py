@@ -22,7 +22,7 @@ def describe(optimizer: Optimizer) -> list[dict[str, Any]]:
 
 def unused_slots(optimizer: Optimizer, saved: Mapping[str, Any]) -> dict[str, Slot]:
     """By name, the arrays that are empty in `saved` because their Param had never trained."""
-    unused = {}
+    unused: dict[str, Slot] = {}
     for name, slot in optimizer._slots().items():
         names = [f"{name}/{k}" for k in range(len(slot.shapes))]
         if all(name in saved and saved[name].shape == (0,) for name in names):

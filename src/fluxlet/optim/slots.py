@@ -70,7 +70,7 @@ class Slot:
     def _initial(self) -> tuple[list[Any], Any]:
         dtype = working_dtype(self.param)
         leaves, structure = jax.tree.flatten(self.init(as_array(self.param, dtype)))
-        scalars = {float: jnp.finfo(dtype).dtype, int: np.int32, bool: np.bool_}
+        scalars: dict[type, Any] = {float: jnp.finfo(dtype).dtype, int: np.int32, bool: np.bool_}
         typed = [np.asarray(v, scalars[type(v)]) if type(v) in scalars else v for v in leaves]
         return typed, structure
 

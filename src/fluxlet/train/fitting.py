@@ -34,6 +34,7 @@ class Fit:
     checkpoint_every: int | None
     progress: bool
     stopped: bool = False
+    pass_number: int = 0
 
     def __post_init__(self) -> None:
         self.epochs = checked_count(self.epochs, "epochs", least=0)
@@ -70,7 +71,7 @@ class Fit:
 
     def note(self) -> None:
         """Bring the journal up to date with the loaders and callbacks."""
-        self.trainer._journal.note(self.loader, self.validation, self.callbacks)
+        self.trainer._journal.note((self.loader, self.validation), self.pass_number, self.callbacks)
 
     def _catch_up(self, first: int, end: int) -> None:
         trainer = self.trainer
@@ -166,6 +167,10 @@ class Fit:
     def _steps(self, bar: ProgressBar, total: int | None) -> bool:
         """Train on the rest of an epoch; False if a callback stopped it part-way."""
         trainer, journal = self.trainer, self.trainer._journal
+        if isinstance(self.loader, DataLoader):
+            self.pass_number = self.loader.state_dict()[
+                "epoch" if journal.batches else "epochs_begun"
+            ]
         with closing(trainer._layout.batches(self.loader, journal.batches)) as batches:
             for size, batch in batches:
                 metrics = self._step(batch)

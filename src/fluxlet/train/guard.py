@@ -1,7 +1,7 @@
 """Noticing steps that are not finite, and keeping float16 gradients in range."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,14 +15,14 @@ PATIENCE = 50
 
 
 class Counts(NamedTuple):
-    """What has become of the steps so far."""
+    """What has become of the steps so far: ints on the host, arrays inside the step."""
 
-    steps: int
-    skipped: int
-    overflows: int
+    steps: Any
+    skipped: Any
+    overflows: Any
     """Those of `skipped` that only found the loss scale too high, which is routine."""
-    in_a_row: int
-    culprit: int
+    in_a_row: Any
+    culprit: Any
     """The first Param with a non-finite gradient when the latest run of skips began."""
 
 
@@ -35,7 +35,8 @@ class Guard:
 
     def judge(self, loss: Array, gradients: Mapping[int, Array], replicated: bool) -> Array:
         """Inside the step: whether `loss` and `gradients` are all finite. Counts the step."""
-        nobody = first_bad = np.int32(len(self.owned))
+        nobody = np.int32(len(self.owned))
+        first_bad: Any = nobody
         if gradients:
             sizes = norms(list(gradients.values()), replicated=replicated)
             positions = np.array(list(gradients), np.int32)

@@ -49,9 +49,17 @@ class Journal:
             self.finish_epoch(self.means.result())
             self.spent -= 1
 
-    def note(self, loader: Any, validation: Any, callbacks: Sequence[Callback]) -> None:
-        """Take down where the latest call's loaders and callbacks are."""
-        self.calls[-1]["loaders"] = [_position(loader, self.batches), _position(validation, 0)]
+    def note(self, loaders: Sequence[Any], epoch: int, callbacks: Sequence[Callback]) -> None:
+        """Take down where the latest call's callbacks and its two loaders are.
+
+        `epoch` is the training loader's number for the pass under way.
+        """
+        states = [it.state_dict() if isinstance(it, DataLoader) else None for it in loaders]
+        training, validation = (state and between_epochs(state) for state in states)
+        if training and self.batches:
+            # Our own count, since a batch that was handed out may never have been trained on.
+            training |= {"epoch": epoch, "batch": self.batches}
+        self.calls[-1]["loaders"] = [training, validation]
         self.callback_states = [(type(c).__name__, c.state_dict()) for c in callbacks]
 
     def restore_callbacks(self, callbacks: Sequence[Callback]) -> None:
@@ -66,13 +74,3 @@ class Journal:
 def between_epochs(state: LoaderState) -> LoaderState:
     """A loader's `state`, changed so that its next pass is a new epoch."""
     return state | {"epoch": state["epochs_begun"], "batch": 0}
-
-
-def _position(loader: Any, batches: int) -> LoaderState | None:
-    if not isinstance(loader, DataLoader):
-        return None
-    # Our own count, since a batch that was handed out may never have been trained on.
-    state = loader.state_dict()
-    if batches:
-        return state | {"epoch": state["epochs_begun"] - 1, "batch": batches}
-    return between_epochs(state)

@@ -39,15 +39,13 @@ class Layout:
 
     def batches(self, loader: Iterable[Any], done: int = 0) -> Batches:
         """One pass over `loader`, of which `done` batches were used before a checkpoint."""
-        iterator = iter(loader)
-        try:
-            rest = iterator if isinstance(loader, DataLoader) else _fast_forward(iterator, done)
-            for batch in rest:
-                ready = batch if isinstance(loader, DataLoader) else ready_for_jax(batch)
-                yield self.put(as_arguments(ready))
-        finally:
-            if isinstance(loader, DataLoader):
-                iterator.close()  # type: ignore[attr-defined]
+        if not isinstance(loader, DataLoader):
+            for batch in _fast_forward(loader, done):
+                yield self.put(as_arguments(ready_for_jax(batch)))
+            return
+        with contextlib.closing(iter(loader)) as own_batches:
+            for batch in own_batches:
+                yield self.put(as_arguments(batch))
 
     def align(self, loader: Any) -> None:
         """Make `loader` give its batches in the same order in every process."""
@@ -75,7 +73,7 @@ class Layout:
         return results
 
 
-def _fast_forward(iterator: Iterable[Any], done: int) -> Iterable[Any]:
+def _fast_forward(loader: Iterable[Any], done: int) -> Iterable[Any]:
     if done:
         warnings.warn(
             f"Resuming by reading and dropping {done} batches. Unless this loader repeats its "
@@ -83,4 +81,4 @@ def _fast_forward(iterator: Iterable[Any], done: int) -> Iterable[Any]:
             "exactly.",
             stacklevel=2,
         )
-    return itertools.islice(iterator, done, None)
+    return itertools.islice(loader, done, None)

@@ -112,7 +112,7 @@ class MeshLayout(Layout):
     def _put_whole(self, array: Any, size: int) -> Any:
         if array.dtype.kind in "OSU":
             return array
-        return jax.device_put(array, self._batch_sharding(array, size))
+        return jax.device_put(_private(array), self._batch_sharding(array, size))
 
 
 class ClusterLayout(MeshLayout):
@@ -194,7 +194,7 @@ class ClusterLayout(MeshLayout):
             if not _rows(array, own) or array.dtype.kind in "OSU":
                 return self._put_whole(array, -1)
             shape = (size, *array.shape[1:])
-            return jax.make_array_from_process_local_data(self.by_rows, array, shape)
+            return jax.make_array_from_process_local_data(self.by_rows, _private(array), shape)
 
         return map_arrays(join, part)
 
@@ -207,7 +207,12 @@ class ClusterLayout(MeshLayout):
         if array.dtype.kind in "OSU":
             return array
         sharding = self._batch_sharding(array, size)
-        return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+        return jax.make_array_from_callback(array.shape, sharding, _private(array).__getitem__)
+
+
+def _private(array: Any) -> Any:
+    """JAX reads NumPy's memory after a step has returned, by when a loop may have refilled it."""
+    return array.copy() if isinstance(array, np.ndarray) else array
 
 
 def _rows(array: Any, size: int) -> bool:

@@ -72,8 +72,8 @@ class Step:
         if size == 0:
             raise ValueError("the batch is empty, so there is nothing to train on")
 
-        def objective(model: Any) -> tuple[Array, Outcome]:
-            loss, metrics = self._outcome(model, batch)
+        def objective(*_: Any) -> tuple[Array, Outcome]:
+            loss, metrics = self._outcome(batch)
             return loss if factor is None else loss * factor, (loss, metrics)
 
         with held_writes() as writes:
@@ -93,7 +93,7 @@ class Step:
     def _evaluate(self, *batch: Any) -> Outcome:
         self._prepare()
         with mode(False):
-            return self.layout.whole(self._outcome(self.model, batch))
+            return self.layout.whole(self._outcome(batch))
 
     def _prepare(self) -> None:
         """Before a trace reads anything: bring all state to where the model is now."""
@@ -102,11 +102,11 @@ class Step:
             for buffer in self.state().values():
                 place_beside(buffer, self.optimizer._params[0], whole=True)
 
-    def _outcome(self, model: Any, batch: Arguments) -> Outcome:
+    def _outcome(self, batch: Arguments) -> Outcome:
         depends_on(self, "model")
         depends_on(self, "loss")
         with using_stream(self.stream), self.layout.reading_params(self.dtype):
-            result = self.loss(model, *self.layout.split(batch))
+            result = self.loss(self.model, *self.layout.split(batch))
         loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
         if not isinstance(metrics, Mapping) or not all(isinstance(name, str) for name in metrics):
             raise TypeError(
@@ -116,7 +116,10 @@ class Step:
         if "loss" in metrics:
             raise ValueError("the metric name 'loss' is taken by the loss itself; choose another")
         named = {name: _scalar(value, f"the metric {name!r}") for name, value in metrics.items()}
-        return _scalar(loss, "the loss"), named
+        scalar = _scalar(loss, "the loss")
+        if not jnp.issubdtype(dtype := as_array(loss).dtype, jnp.floating):
+            raise TypeError(f"the loss must be a real floating-point number, got {dtype}")
+        return scalar, named
 
 
 def _scalar(value: Any, name: str) -> Array:

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from fluxlet.core.frames import current_frame
 from fluxlet.data.batches import ready_for_jax
 from fluxlet.optim import Optimizer, Rule
 from fluxlet.optim.rule import checked_rule
@@ -123,11 +124,11 @@ class Trainer:
         Across several processes, each passes its own part of the batch.
         """
         for argument in batch:
-            if type(argument) not in _plain_types and not _is_plain(argument):
+            if type(argument) not in _DEVICE_TYPES and not _is_on_device(argument):
                 batch = ready_for_jax(batch)
                 break
         if type(self._layout) is not Layout:
-            _, batch = self._layout.put(ready_for_jax(batch))
+            _, batch = self._layout.put(batch)
         return self._advance(batch)[0]
 
     def fit(
@@ -172,8 +173,7 @@ class Trainer:
     def evaluate(self, loader: Iterable[Any]) -> dict[str, float]:
         """The mean `"loss"` and metrics over `loader`, in test mode, weighted by batch size."""
         check_loader(loader, "the loader", 1)
-        if not (self._fit and self._journal.batches and loader is self._fit.loader):
-            self._layout.align(loader)
+        self._layout.align(loader)
         means = Means(finite_only=False)
         with closing(self._layout.batches(loader)) as batches:
             for size, batch in batches:
@@ -210,6 +210,11 @@ class Trainer:
         return f"Trainer({type(self.model).__name__}, {self.optimizer!r}, steps={self.steps})"
 
     def _advance(self, batch: Arguments) -> Outcome:
+        if current_frame():
+            raise TypeError(
+                "Trainer.step compiles itself, and cannot run inside a transform; for a step of "
+                "your own under fl.jit or fl.scan, use optim.setup and fl.gradient"
+            )
         steps = self._steps if self._steps is not None else self.steps
         self._steps = None  # In case Ctrl-C comes between the step and our count of it.
         outcome = self._layout.call(self._step.train, *batch)
@@ -224,11 +229,11 @@ class Trainer:
         return self._layout.call(lambda *b: self._step.train.lower(*b, **options), *placed)
 
 
-_plain_types: set[type] = {np.ndarray, float, int}
+_DEVICE_TYPES: set[type] = set()
 
 
-def _is_plain(argument: Any) -> bool:
-    """Whether a step takes `argument` as it is. The answer is kept: `isinstance` is slow here."""
-    if plain := isinstance(argument, jax.Array):
-        _plain_types.add(type(argument))
-    return plain
+def _is_on_device(argument: Any) -> bool:
+    """Whether `argument` is a JAX array. Its type is kept, since `isinstance` is slow."""
+    if found := isinstance(argument, jax.Array):
+        _DEVICE_TYPES.add(type(argument))
+    return found
