@@ -149,7 +149,8 @@ def _kernels_for(shared: tuple[int, ...]) -> tuple[Callable[..., tuple[Array, ..
 
 def _kernels(inputs: Sequence[Any]) -> tuple[Callable[..., tuple[Array, ...]], ...]:
     batch = inputs[0].shape[0]
-    return _kernels_for(tuple(i for i in (3, 4) if inputs[i] is None or inputs[i].shape[0] != batch))
+    shared = (i for i in (3, 4) if inputs[i] is None or inputs[i].shape[0] != batch)
+    return _kernels_for(tuple(shared))
 
 
 def _forward(*inputs: Any, **options: Any) -> Any:
