@@ -77,7 +77,7 @@ def _with_any_batch(example: tuple[Any, ...]) -> tuple[Any, ...]:
         shape = (batch, *x.shape[1:]) if x.shape[:1] == size else x.shape
         return jax.ShapeDtypeStruct(shape, x.dtype)
 
-    return structure.unflatten(map(described, leaves))
+    return jax.tree.unflatten(structure, map(described, leaves))
 
 
 def _batch_symbol(leaves: list[Any]) -> Any:
