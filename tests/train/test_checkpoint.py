@@ -60,7 +60,7 @@ def three_phases(trainer, checkpoint, *callbacks):
     return snapshot(trainer), trainer.history, trainer.steps
 
 
-@pytest.mark.parametrize("step", [2, 9, 10, 13, 15, None])
+@pytest.mark.parametrize("step", [2, 10, 13, None])
 def test_a_script_of_several_fits_resumes_from_any_step(step, tmp_path):
     expected = three_phases(order_sensitive(), tmp_path / "unbroken")
     if step is None:

@@ -1,4 +1,5 @@
 import copy
+import gc
 import signal
 
 import jax
@@ -250,19 +251,28 @@ def test_bad_options_are_refused_by_name(options, error):
         mean_trainer(optim.Adam(), **options)
 
 
+@pytest.fixture
+def alarm_is_ctrl_c():
+    on_alarm = signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
+    # A background job starts with SIGINT ignored, and a collector's callback would swallow one.
+    on_interrupt = signal.signal(signal.SIGINT, signal.default_int_handler)
+    gc.disable()
+    yield
+    gc.enable()
+    signal.signal(signal.SIGINT, on_interrupt)
+    signal.signal(signal.SIGALRM, on_alarm)
+
+
+@pytest.mark.usefixtures("alarm_is_ctrl_c")
 def test_ctrl_c_never_parts_the_count_from_the_weights():
     trainer, one = mean_trainer(optim.Descent(1)), jnp.ones(1)
     trainer.step(one)
-    previous = signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
-    try:
-        for delay in np.random.default_rng(0).uniform(1e-5, 5e-4, 200):
-            with pytest.raises(KeyboardInterrupt):  # noqa: PT012
-                signal.setitimer(signal.ITIMER_REAL, delay)
-                for _ in range(10**5):
-                    trainer.step(one)
-            assert trainer.model["w"].value == -trainer.steps
-    finally:
-        signal.signal(signal.SIGALRM, previous)
+    for delay in np.random.default_rng(0).uniform(1e-5, 5e-4, 200):
+        with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+            signal.setitimer(signal.ITIMER_REAL, delay)
+            for _ in range(10**5):
+                trainer.step(one)
+        assert trainer.model["w"].value == -trainer.steps
 
 
 def test_a_copy_of_a_trainer_is_independent():

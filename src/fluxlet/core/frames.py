@@ -13,7 +13,7 @@ from typing import Any, Self
 
 import jax
 from jax.core import ShapedArray, Tracer, eval_context
-from jax.extend.core import take_current_trace
+from jax.extend.core import find_top_trace
 
 from fluxlet.core.arrays import placement
 from fluxlet.core.exclusion import LOCK, atomic
@@ -29,8 +29,8 @@ _UNCACHED_TRACES = ("BatchTrace", "JVPTrace", "LinearizeTrace")
 
 def current_trace() -> Any:
     """The trace on which JAX would record the next operation."""
-    with take_current_trace() as trace:
-        return trace
+    # Not `take_current_trace`, which unsets it meanwhile: Ctrl-C could leave it so.
+    return find_top_trace(())
 
 
 with eval_context():
