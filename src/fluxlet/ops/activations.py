@@ -14,6 +14,7 @@ import jax.numpy as jnp
 
 from fluxlet.core import as_array
 from fluxlet.ops.floating import as_float, widened
+from fluxlet.ops.native.keep import keep
 
 Activation = Callable[..., jax.Array]
 
@@ -40,7 +41,7 @@ def _clip(x: jax.Array, low: float, high: float) -> jax.Array:
 
 @jax.custom_jvp
 def _relu(x: jax.Array) -> jax.Array:
-    return jnp.maximum(x, 0)
+    return keep(jnp.maximum(x, 0))
 
 
 @_relu.defjvp

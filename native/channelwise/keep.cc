@@ -1,0 +1,9 @@
+#include "kernel.h"
+
+namespace fluxlet {
+
+// Its output is its input's memory. XLA cannot see through the call, so it computes that array
+// once.
+FLUXLET_KERNEL(keep) { static_cast<void>(call); }
+
+}  // namespace fluxlet
