@@ -19,25 +19,45 @@ constexpr bool kExactSizes = true;  // A block left from a larger call would hid
 constexpr bool kExactSizes = false;
 #endif
 
+struct Release {
+  size_t mapped_bytes;  // Zero for memory from the heap.
+  void operator()(void* memory) const {
+    mapped_bytes ? void(munmap(memory, mapped_bytes)) : std::free(memory);
+  }
+};
+
 class Block {
  public:
   void* reserve(size_t bytes) {
-    if (memory_ && bytes <= bytes_ && !kExactSizes) return memory_.get();
+    if (memory_ && bytes <= bytes_ && !kExactSizes) return start_;
     memory_.reset();
-    // A huge page spreads evenly over the L2's sets, which scattered small pages do not.
-    const bool huge = bytes >= kHugePage / 8 && !kExactSizes;
-    bytes_ = huge ? (bytes + kHugePage - 1) / kHugePage * kHugePage : std::max<size_t>(bytes, 1);
-    void* memory = nullptr;
-    if (posix_memalign(&memory, huge ? kHugePage : kCacheLine, bytes_)) throw std::bad_alloc();
-#if defined(MADV_HUGEPAGE)
-    if (huge) madvise(memory, bytes_, MADV_HUGEPAGE);
-#endif
-    memory_.reset(memory);
-    return memory;
+    bytes >= kHugePage / 8 && !kExactSizes ? map(bytes) : allocate(bytes);
+    return start_;
   }
 
  private:
-  std::unique_ptr<void, void (*)(void*)> memory_{nullptr, std::free};
+  void allocate(size_t bytes) {
+    bytes_ = std::max<size_t>(bytes, 1);
+    if (posix_memalign(&start_, kCacheLine, bytes_)) throw std::bad_alloc();
+    memory_ = {start_, Release{0}};
+  }
+
+  // A huge page spreads evenly over the L2's sets, which scattered small pages do not. On the heap
+  // a lasting block would sit above XLA's temporaries, and keep their room from being reused.
+  void map(size_t bytes) {
+    bytes_ = (bytes + kHugePage - 1) / kHugePage * kHugePage;
+    size_t room = bytes_ + kHugePage;
+    start_ = mmap(nullptr, room, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (start_ == MAP_FAILED) throw std::bad_alloc();
+    memory_ = {start_, Release{room}};
+    std::align(kHugePage, bytes_, start_, room);
+#if defined(MADV_HUGEPAGE)
+    madvise(start_, bytes_, MADV_HUGEPAGE);
+#endif
+  }
+
+  std::unique_ptr<void, Release> memory_{nullptr, Release{0}};
+  void* start_ = nullptr;
   size_t bytes_ = 0;
 };
 

@@ -21,6 +21,8 @@ def configure_process() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if os.environ.get("FLUXLET_KEEP_MEMORY") == "0" or not keep_freed_memory():
         return
+    # Each step that waits in a queue would hold temporaries of its own, which the heap then keeps.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
     if _backend_has_started():
         memory_status = "partly kept between steps (import fluxlet before the first JAX operation)"
     else:
