@@ -1,36 +1,107 @@
-"""Fluxlet (interim: names resolve lazily from the packages' __all__)."""
+"""Deep learning on JAX, with plain-object models, one compiled step and fast CPU kernels."""
 
-import importlib
-from typing import Any
+from fluxlet import _process, data, losses, models, nn, ops, optim
+from fluxlet._info import info
+from fluxlet.core import (
+    Buffer,
+    Grads,
+    Module,
+    Param,
+    Params,
+    autosize,
+    backward,
+    cond,
+    destructure,
+    fmap,
+    fmap_with_path,
+    freeze,
+    functional,
+    gradient,
+    jit,
+    load_params,
+    load_state,
+    modules,
+    next_key,
+    output_shape,
+    params,
+    remat,
+    scan,
+    seed,
+    state,
+    summary,
+    testmode,
+    trainmode,
+    unfreeze,
+    value_and_gradient,
+    vmap,
+)
+from fluxlet.io import export, load, load_torch, save
+from fluxlet.placement import bf16, cpu, f16, f32, f64, gpu, gpu_backend, to_device
+from fluxlet.train import History, Trainer, callbacks, distributed
+from fluxlet.tree import functor, isleaf, leaves, register, trainable
 
-import jax
-
-jax.config.update("jax_explicit_x64_dtypes", "allow")
 __version__ = "0.1.0"
-try:
-    from fluxlet._process import configure_process
 
-    configure_process()
-except ImportError:
-    pass
+__all__ = [
+    "Buffer",
+    "Grads",
+    "History",
+    "Module",
+    "Param",
+    "Params",
+    "Trainer",
+    "autosize",
+    "backward",
+    "bf16",
+    "callbacks",
+    "cond",
+    "cpu",
+    "data",
+    "destructure",
+    "distributed",
+    "export",
+    "f16",
+    "f32",
+    "f64",
+    "fmap",
+    "fmap_with_path",
+    "freeze",
+    "functional",
+    "functor",
+    "gpu",
+    "gpu_backend",
+    "gradient",
+    "info",
+    "isleaf",
+    "jit",
+    "leaves",
+    "load",
+    "load_params",
+    "load_state",
+    "load_torch",
+    "losses",
+    "models",
+    "modules",
+    "next_key",
+    "nn",
+    "ops",
+    "optim",
+    "output_shape",
+    "params",
+    "register",
+    "remat",
+    "save",
+    "scan",
+    "seed",
+    "state",
+    "summary",
+    "testmode",
+    "to_device",
+    "trainable",
+    "trainmode",
+    "unfreeze",
+    "value_and_gradient",
+    "vmap",
+]
 
-
-def __getattr__(name: str) -> Any:
-    if name in ("callbacks", "distributed"):
-        return importlib.import_module(f"fluxlet.train.{name}")
-    if name in ("nn", "ops", "optim", "data", "losses", "models"):
-        return importlib.import_module(f"fluxlet.{name}")
-    if name == "info":
-        return importlib.import_module("fluxlet._info").info
-    packages = ("tree", "core", "placement", "io", "train")
-    if name not in packages and not name.startswith("_"):
-        for package in packages:
-            try:
-                module = importlib.import_module(f"fluxlet.{package}")
-            except ModuleNotFoundError as error:
-                if error.name != f"fluxlet.{package}":
-                    raise
-                continue
-            if hasattr(module, name):
-                return getattr(module, name)
-    raise AttributeError(f"module 'fluxlet' has no attribute {name!r}")
+_process.configure_process()
