@@ -252,7 +252,7 @@ def test_a_step_reuses_the_memory_of_arrays_that_nobody_holds():
     p = fl.Param(np.ones(1000))
     step = fl.jit(lambda: p.set_value(p + 1))
     step()
-    before = p.peek()
+    before = p._peek()
     step()
     assert before.is_deleted()
     assert float(p[0]) == 3

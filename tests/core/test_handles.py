@@ -147,7 +147,7 @@ def test_a_mirror_follows_every_write():
     p, master = fl.f16(fl.Param(1.0)), fl.Buffer(1.0)
     halve = fl.jit(lambda: p.set_value(p / 2))
     halve()
-    p.mirror(master)
+    p._mirror(master)
     halve()
     assert float(master) == 0.25
     fl.load_params(p, [3.0])

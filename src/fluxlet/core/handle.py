@@ -46,7 +46,7 @@ class Handle(Cell, Arithmetic):
         """Replace the array for every holder. It takes the handle's dtype and device."""
         assign({self: array})
 
-    def peek(self) -> jax.Array:
+    def _peek(self) -> jax.Array:
         """The array, on loan until the `atomic` block around this call ends."""
         return self.value if frames.current_frame() else self._array
 

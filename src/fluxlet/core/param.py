@@ -90,7 +90,7 @@ class Param(Handle):
                 self._view = weakref.ref(view)
             return view
 
-    def mirror(self, buffer: "Buffer") -> None:
+    def _mirror(self, buffer: "Buffer") -> None:
         """Write every later value of this Param to `buffer` too, for as long as that lives."""
         with LOCK:
             self._mirrors = (*map(weakref.ref, self._followers()), weakref.ref(buffer))
@@ -150,7 +150,7 @@ class Transposed(Param):
         transpose = jnp.transpose if isinstance(gradient, jax.Array) else np.transpose
         self._base.set_grad(None if gradient is None else transpose(gradient))
 
-    def peek(self) -> jax.Array:
+    def _peek(self) -> jax.Array:
         return self.value
 
     def to_device(self, device: jax.Device | Sharding) -> Self:

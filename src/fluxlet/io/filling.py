@@ -101,7 +101,7 @@ def _put(handle: Handle, host: np.ndarray) -> None:
     if handle.size == 0 and host.shape != handle.shape:  # It takes the stored shape and dtype.
         assign({handle: from_host(host, host.dtype, copy=None)}, owned=True)
     else:
-        assign({handle: placed_like(host, handle.peek())}, owned=True)
+        assign({handle: placed_like(host, handle._peek())}, owned=True)
 
 
 def _faults(handle: Handle, offers: list[_Offer]) -> Iterator[str]:

@@ -17,7 +17,7 @@ def is_key(array: Any) -> bool:
 
 def storable(array: Any) -> jax.Array | np.ndarray:
     """An array, a handle's on loan, or the integers behind a random key."""
-    array = array.peek() if isinstance(array, Handle) else array
+    array = array._peek() if isinstance(array, Handle) else array
     if not isinstance(array, jax.Array):
         return np.asarray(array)
     return jax.random.key_data(array) if is_key(array) else array

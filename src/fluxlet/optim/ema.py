@@ -72,7 +72,7 @@ class EMA:
         vars(self).update(state)
         self._update = Jit(self._average, name="EMA.update")
         for average, precise in self._sums.items():
-            average.mirror(precise)
+            average._mirror(precise)
 
     def _average(self) -> None:
         with eagerly():

@@ -91,7 +91,7 @@ class Master(Slot):
     def prepare(self) -> None:
         super().prepare()
         if self.in_use and not self._mirrored:
-            self.param.mirror(self.buffers[0])
+            self.param._mirror(self.buffers[0])
             self._mirrored = True
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -71,7 +71,7 @@ def load(path: Path, step: Step) -> Journal:
             fill_model()
             for name, buffer in buffers.items():
                 if name not in unused:
-                    assign({buffer: file.read(name, like=buffer.peek())}, owned=True)
+                    assign({buffer: file.read(name, like=buffer._peek())}, owned=True)
             for commit in commits:
                 commit()
             step.optimizer._prepare()
