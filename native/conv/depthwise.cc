@@ -2,13 +2,12 @@
 #include "conv/direct.h"
 #include "conv/patches.h"
 #include "parallel/partial_sums.h"
-#include "tune.h"
 
 namespace fluxlet {
 namespace {
 
 // Long runs of channels stream well from memory; a box of them stays within the L2 cache.
-const int64_t kChannels = TUNE(DCH, 256), kInputFloats = TUNE(DINF, 32 * 1024);
+constexpr int64_t kChannels = 256, kInputFloats = 32 * 1024;
 
 Boxes boxes_for(const Sweep& sweep, const Pieces& channels) {
   // Fewer rows than a patch has would mostly copy their neighbours' inputs.
@@ -34,8 +33,7 @@ void sweep_box(const Sweep& sweep, const Box& box, Range channels, const Operand
     pack(operands.filter + tap + channels.begin, 0, 1, channels.size(), row, step);
     row += step;
   });
-  const Patches patches(sweep, box, operands.source, channels, 1,
-                        step > channels.size() || TUNE(DCOPY, 0));
+  const Patches patches(sweep, box, operands.source, channels, 1, step > channels.size());
   multiply_lanewise({box.pixels(), sweep.taps(), channels.size(), patches.data(), patches.pixels(),
                      patches.taps(), filter, step, target, targets, false,
                      operands.epilogue.from_column(channels.begin)});
@@ -73,7 +71,7 @@ void filter_gradient_depthwise(Team& team, const Convolution& conv, const float*
     const bool ragged = width > lanes.size();
     for (int64_t i = part.begin; i < part.end; ++i) {
       const Box box = boxes[i];
-      const Patches patches(sweep, box, x, lanes, 1, ragged || TUNE(DCOPY, 0));
+      const Patches patches(sweep, box, x, lanes, 1, ragged);
       const float* factors = dy + target_pixels(sweep, box).first + lanes.begin;
       Scratch<> packed(ragged ? box.pixels() * width : 0);
       if (ragged) pack(factors, conv.groups, box.pixels(), lanes.size(), packed, width);

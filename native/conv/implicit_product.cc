@@ -2,16 +2,14 @@
 #include "conv/direct.h"
 #include "conv/patches.h"
 #include "parallel/partial_sums.h"
-#include "tune.h"
 
 namespace fluxlet {
 namespace {
 
 // A panel of the filter this deep, a box's inputs and its outputs share the L2 cache.
-const int64_t kDepth = TUNE(DEPTH, 512), kInputFloats = TUNE(INF, 96 * 1024),
-              kOutputFloats = TUNE(OUTF, 128 * 1024);
+constexpr int64_t kDepth = 512, kInputFloats = 96 * 1024, kOutputFloats = 128 * 1024;
 // Packing the filter costs a few percent of using it on this many pixels.
-const int64_t kManyPixels = TUNE(MANY, 512), kFewPixels = TUNE(FEW, 96);
+constexpr int64_t kManyPixels = 512, kFewPixels = 96;
 
 void sweep_box(const Sweep& sweep, const Box& box, Range groups, Range columns,
                const Operands& operands) {
@@ -35,7 +33,7 @@ void sweep_box(const Sweep& sweep, const Box& box, Range groups, Range columns,
                           block.size());
     for (int64_t group = groups.begin; group < groups.end; ++group) {
       for (int64_t p = 0; p < panels.count(); ++p) {
-        const Range panel{columns.begin + panels[p].begin, columns.begin + panels[p].end};
+        const Range panel = panels[p] + columns.begin;
         const int64_t step = round_up(panel.size(), kLanes);
         const int64_t channel = group * sweep.columns + panel.begin;
         pack_filter(sweep, operands.filter, group, block, panel, packed, step);
@@ -52,7 +50,7 @@ void sweep_box(const Sweep& sweep, const Box& box, Range groups, Range columns,
 // Adds one box's share to the gradient of `block` and `columns` in each of `groups`.
 void sum_box(const Sweep& sweep, const Box& box, Range groups, Range block, Range columns,
              const float* x, const float* dy, float* dw, Table rows, bool accumulate) {
-  const bool far_apart = sweep.source_channels() * sweep.axes[2].source.step % TUNE(FAR, 256) == 0;
+  const bool far_apart = sweep.source_channels() * sweep.axes[2].source.step % 256 == 0;
   const Patches patches(sweep, box, x, channels_of(sweep, groups, block), block.size(), far_apart);
   const int64_t pixels = box.pixels(), channels = sweep.target_channels();
   const Pieces panels = Pieces::of_size(columns.size(), kPanel, kLanes);
@@ -85,7 +83,7 @@ void sweep_as_product(Team& team, const std::vector<Sweep>& phases, const Operan
 
   // To give each thread several items, cut the columns first: smaller boxes mean more packing.
   const int64_t threads = threads_for(team, work);
-  const int64_t wanted = ceil_div(threads == 1 ? 1 : TUNE(ITEMS, 6) * threads, bundles.count());
+  const int64_t wanted = ceil_div(threads == 1 ? 1 : 6 * threads, bundles.count());
   const int64_t to_fit =
       ceil_div(largest.columns * std::min(pixels, largest.pixels()), kOutputFloats);
   const int64_t to_share = ceil_div(wanted, Boxes(largest, pixels).count());
@@ -107,10 +105,9 @@ void filter_gradient_as_product(Team& team, const Convolution& conv, const float
                                 const float* dy, float* dw) {
   const Sweep sweep = forward_sweep(conv);
   const Pieces bundles = bundles_of_groups(sweep), blocks = channel_blocks(sweep, kDepth);
-  const Pieces columns = Pieces::of_size(sweep.columns, TUNE(DWC, 128), kLanes);
+  const Pieces columns = Pieces::of_size(sweep.columns, 128, kLanes);
   const int64_t inputs = bundles.largest() * blocks.largest();
-  const Boxes boxes(sweep, std::clamp<int64_t>(pixels_in_cache(sweep, inputs, TUNE(DWF, 32768)),
-                                               TUNE(DWMIN, 128), TUNE(DWMAX, 256)));
+  const Boxes boxes(sweep, std::clamp<int64_t>(pixels_in_cache(sweep, inputs, 32768), 128, 256));
   const int64_t items = bundles.count() * blocks.count() * columns.count();
   const Pieces parts(boxes.count(),
                      std::min(PartialSums::wanted(items), sweep.pixels() / kManyPixels));

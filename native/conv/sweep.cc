@@ -28,6 +28,18 @@ SweepAxis backward_axis(const Axis& axis, bool flip, int64_t phase) {
           filter_line(axis, flip, last_tap, -spacing)};
 }
 
+// Where some channels of one tap lie in the filter's own order.
+struct FilterBlock {
+  Range rows, along;
+  int64_t row_step, corner;
+
+  FilterBlock(const Sweep& sweep, int64_t group, Range depth, Range columns)
+      : rows(sweep.transposed ? columns : depth),
+        along(sweep.transposed ? depth : columns),
+        row_step(sweep.transposed ? sweep.source_channels() : sweep.target_channels()),
+        corner(rows.begin * row_step + group * (row_step / sweep.groups) + along.begin) {}
+};
+
 }  // namespace
 
 Sweep forward_sweep(const Convolution& conv) {
@@ -61,14 +73,20 @@ std::vector<Sweep> backward_sweeps(const Convolution& conv) {
 
 void pack_filter(const Sweep& sweep, const float* filter, int64_t group, Range depth, Range columns,
                  float* panel, int64_t step) {
-  const int64_t outputs = sweep.transposed ? sweep.depth : sweep.columns;
-  const int64_t row_step = sweep.groups * outputs;
-  const Range rows = sweep.transposed ? columns : depth, along = sweep.transposed ? depth : columns;
-  const float* corner = filter + rows.begin * row_step + group * outputs + along.begin;
+  const FilterBlock block(sweep, group, depth, columns);
   const auto copy = sweep.transposed ? pack_transposed : pack;
   sweep.for_each_tap([&](int64_t tap) {
-    copy(corner + tap, row_step, depth.size(), columns.size(), panel, step);
+    copy(filter + block.corner + tap, block.row_step, depth.size(), columns.size(), panel, step);
     panel += depth.size() * step;
+  });
+}
+
+void request_filter(const Sweep& sweep, const float* filter, int64_t group, Range depth,
+                    Range columns, Lookahead& lookahead) {
+  const FilterBlock block(sweep, group, depth, columns);
+  sweep.for_each_tap([&](int64_t tap) {
+    lookahead.add(filter + block.corner + tap, block.rows.size(), block.row_step,
+                  block.along.size());
   });
 }
 

@@ -7,6 +7,7 @@
 
 #include "gemm/product.h"
 #include "kernel.h"
+#include "simd/lookahead.h"
 #include "window.h"
 
 namespace fluxlet {
@@ -90,5 +91,7 @@ std::vector<SweepAxis> backward_phases(const Axis& axis, bool flip);
 // panel[(tap * depth.size() + c) * step + j], for part of one group's channels.
 void pack_filter(const Sweep& sweep, const float* filter, int64_t group, Range depth, Range columns,
                  float* panel, int64_t step);
+void request_filter(const Sweep& sweep, const float* filter, int64_t group, Range depth,
+                    Range columns, Lookahead& lookahead);
 
 }  // namespace fluxlet

@@ -3,134 +3,157 @@
 // shares nothing with others but a small filter.
 #include "conv/winograd_tiles.h"
 #include "parallel/partial_sums.h"
-#include "tune.h"
 
 namespace fluxlet::winograd {
 namespace {
 
-constexpr int64_t kColumns = 64;
-// Up to this many weights for each point, a transformed filter stays in the cache between blocks.
-const int64_t kSmallFilter = TUNE(SMALL, 64 * 64);
+// With these sizes the three sets of 36 matrices fill most of a 1 MiB cache.
+constexpr int64_t kColumns = 64, kManyTiles = 48, kSummedTiles = 16;
+// Up to this many weights for each point, a panel of the transformed filter stays cached between
+// blocks of tiles. A larger one is transformed again for each.
+constexpr int64_t kSmallFilter = 64 * 64;
 
-Range shifted(Range range, int64_t by) { return {range.begin + by, range.end + by}; }
+// y or dx. A panel is some columns of one group; a step is some channels of one tap in depth.
+class TileSweep {
+ public:
+  TileSweep(const Sweep& sweep, const Operands& operands)
+      : sweep_(sweep),
+        operands_(operands),
+        columns_(Pieces::of_size(sweep.columns, kColumns, kLanes)),
+        keeps_filter_(sweep.axes[0].taps * sweep.depth * round_up(columns_.largest(), kLanes) <=
+                          kSmallFilter &&
+                      tile_count(sweep) > kManyTiles),
+        channels_(Pieces::of_size(sweep.depth, keeps_filter_ ? kColumns : kColumns / 2, kLanes)),
+        blocks_(Pieces::of_size(tile_count(sweep), keeps_filter_ ? kManyTiles / 2 : kManyTiles,
+                                columns_.largest() > 32 ? 4 : 8)),
+        steps_(sweep.axes[0].taps * channels_.count()),
+        panels_(sweep.groups * columns_.count()),
+        filter_floats_(Matrices::floats(channels_.largest(), columns_.largest())),
+        kept_(keeps_filter_ ? panels_ * steps_ * filter_floats_ : 0) {}
 
-void sweep_tiles(Team& team, const Sweep& sweep, const Operands& operands) {
-  const int64_t tiles = tile_count(sweep), depth_taps = sweep.axes[0].taps;
-  const Pieces columns = Pieces::of_size(sweep.columns, kColumns, kLanes);
-  const int64_t width = round_up(columns.largest(), kLanes);
-  const bool kept = depth_taps * sweep.depth * width <= kSmallFilter && tiles > 48;
-  const Pieces channels = Pieces::of_size(sweep.depth, kept ? 64 : TUNE(WCB, 32), kLanes);
-  const int64_t steps = depth_taps * channels.count(), panels = sweep.groups * columns.count();
-  const int64_t row_tile = width % kPanel ? 8 : 6;
-  const Pieces blocks =
-      Pieces::of_size(tiles, kept ? TUNE(WT, 2) * row_tile : TUNE(WTB, 36), kept ? row_tile : 2);
-  const Pieces runs(blocks.count(), ceil_div(16 * team.threads(), panels));
+  void run(Team& team) const {
+    share(team, panels_ * steps_ * filter_floats_ / 4, keeps_filter_ ? panels_ * steps_ : 0,
+          [&](int64_t item) {
+            const Step step = step_of(item / steps_, item % steps_);
+            transform_filter(step.slice, operands_.filter, step.group, step.depth, step.columns,
+                             step.filter(kept_ + item * filter_floats_));
+          });
+    const Pieces runs(blocks_.count(), ceil_div(12 * team.threads(), panels_));
+    share(team, sweep_.work() / 2, panels_ * runs.count(),
+          [&](int64_t item) { sweep_blocks(item / runs.count(), runs[item % runs.count()]); });
+  }
 
-  const int64_t slab = Matrices::floats(channels.largest(), width);
-  const auto filter_block = [&](int64_t panel, int64_t step, float* memory, bool fill) {
-    const Range some_columns = columns[take_digit(panel, columns.count())];
-    const Range depth = channels[take_digit(step, channels.count())];
-    const Matrices u(memory, depth.size(), some_columns.size());
-    if (fill)
-      transform_filter(at_depth_tap(sweep, step), operands.filter, panel, depth, some_columns, u);
-    return u;
+ private:
+  struct Step {
+    Sweep slice;
+    int64_t group;
+    Range depth, columns;
+
+    Range inputs() const { return depth + group * slice.depth; }
+    Range outputs() const { return columns + group * slice.columns; }
+    Matrices filter(float* memory) const { return {memory, depth.size(), columns.size()}; }
   };
-  Scratch<> kept_filter(kept ? panels * steps * slab : 0);
-  share(team, panels * steps * slab / 4, kept ? panels * steps : 0, [&](int64_t item) {
-    filter_block(item / steps, item % steps, kept_filter + item * slab, true);
-  });
 
-  share(team, sweep.work() / 2, panels * runs.count(), [&](int64_t item) {
-    const Range run = runs[take_digit(item, runs.count())];
-    const int64_t panel = item, group = panel / columns.count();
-    const Range outputs = shifted(columns[panel % columns.count()], group * sweep.columns);
+  Step step_of(int64_t panel, int64_t index) const {
+    const Range columns = columns_[take_digit(panel, columns_.count())];
+    const Range depth = channels_[take_digit(index, channels_.count())];
+    return {at_depth_tap(sweep_, index), panel, depth, columns};
+  }
+
+  void sweep_blocks(int64_t panel, Range run) const {
+    const int64_t v_floats = Matrices::floats(blocks_.largest(), channels_.largest());
+    const int64_t m_floats = Matrices::floats(blocks_.largest(), columns_.largest());
     // One allocation, so that a huge page spreads all three evenly over the cache.
-    const int64_t v_floats = Matrices::floats(blocks.largest(), channels.largest());
-    const int64_t m_floats = Matrices::floats(blocks.largest(), width);
-    Scratch<> room(v_floats + m_floats + (kept ? 0 : slab));
+    Scratch<> room(m_floats + v_floats + (keeps_filter_ ? 0 : filter_floats_));
+    Step step = step_of(panel, 0);
     for (int64_t b = run.begin; b < run.end; ++b) {
-      const Range block = blocks[b];
-      const Matrices m(room + v_floats, block.size(), outputs.size());
-      for (int64_t step = 0; step < steps; ++step) {
-        const Range inputs = shifted(channels[step % channels.count()], group * sweep.depth);
-        const Matrices v(room, block.size(), inputs.size());
-        transform_source(at_depth_tap(sweep, step / channels.count()), operands.source, block,
-                         inputs, v);
-        float* memory = kept ? kept_filter + (panel * steps + step) * slab : m.data + m_floats;
-        const Matrices u = filter_block(panel, step, memory, !kept);
-        for (int64_t point = 0; point < kPoints; ++point) {
-          multiply(Product<Stride>{block.size(),
-                                   inputs.size(),
-                                   m.row_step,
-                                   v[point],
-                                   {v.row_step},
-                                   {1},
-                                   u[point],
-                                   u.row_step,
-                                   m[point],
-                                   {m.row_step},
-                                   step > 0});
+      const Range tiles = blocks_[b];
+      const Matrices m(room, tiles.size(), step.columns.size());
+      for (int64_t s = 0; s < steps_; ++s) {
+        const Matrices v(room + m_floats, tiles.size(), step.depth.size());
+        const Matrices u = step.filter(keeps_filter_ ? kept_ + (panel * steps_ + s) * filter_floats_
+                                                     : v.data + v_floats);
+        transform_source(step.slice, operands_.source, tiles, step.inputs(), v);
+        if (!keeps_filter_)
+          transform_filter(step.slice, operands_.filter, step.group, step.depth, step.columns, u);
+
+        const bool last = s + 1 == steps_;
+        if (steps_ > 1) step = step_of(panel, last ? 0 : s + 1);
+        Lookahead lookahead;
+        if (last) request_target(sweep_, operands_.target, tiles, step.outputs(), lookahead);
+        if (b + last < run.end) {
+          request_source(step.slice, operands_.source, blocks_[b + last], step.inputs(), lookahead);
+          if (!keeps_filter_)
+            request_filter(step.slice, operands_.filter, step.group, step.depth, step.columns,
+                           lookahead);
         }
+        multiply(v, u, m, s > 0, lookahead);
       }
-      restore_target(sweep, m, block, outputs, operands.target, operands.epilogue);
+      restore_target(sweep_, m, tiles, step.outputs(), operands_.target, operands_.epilogue);
     }
-  });
-}
+  }
+
+  const Sweep sweep_;
+  const Operands operands_;
+  const Pieces columns_;
+  const bool keeps_filter_;
+  const Pieces channels_, blocks_;
+  const int64_t steps_, panels_, filter_floats_;
+  const Scratch<> kept_;
+};
 
 // Sums over tiles in the transformed domain, and transforms back once.
 void sum_tiles(Team& team, const Convolution& conv, const float* x, const float* dy, float* dw) {
   const Sweep sweep = forward_sweep(conv);
   const int64_t tiles = tile_count(sweep), depth_taps = sweep.axes[0].taps;
   const Pieces columns = Pieces::of_size(sweep.columns, kColumns, kLanes);
-  const Pieces channels = Pieces::of_size(sweep.depth, TUNE(GCB, 32), kLanes);
-  const Pieces blocks = Pieces::of_size(tiles, TUNE(GT, 32));
+  const Pieces channels = Pieces::of_size(sweep.depth, kColumns, kLanes);
+  const Pieces blocks = Pieces::of_size(tiles, kSummedTiles, 4);
   const int64_t items = sweep.groups * depth_taps * channels.count() * columns.count();
-  const Pieces parts(blocks.count(), std::min(PartialSums::wanted(items), tiles / TUNE(GP, 128)));
+  const Pieces parts(blocks.count(),
+                     std::min(PartialSums::wanted(items), tiles / (4 * kSummedTiles)));
   const PartialSums sums(dw, conv.filter_size(), parts.count());
 
   share(team, sweep.work() / 2, items * parts.count(), [&](int64_t item) {
-    const Range outputs = columns[take_digit(item, columns.count())];
-    const Range inputs = channels[take_digit(item, channels.count())];
+    const Range some_columns = columns[take_digit(item, columns.count())];
+    const Range depth = channels[take_digit(item, channels.count())];
     const Sweep slice = at_depth_tap(sweep, take_digit(item, depth_taps));
     const int64_t group = take_digit(item, sweep.groups);
+    const Range inputs = depth + group * sweep.depth,
+                outputs = some_columns + group * sweep.columns;
     const int64_t v_floats = Matrices::floats(blocks.largest(), inputs.size());
     const int64_t g_floats = Matrices::floats(blocks.largest(), outputs.size());
     Scratch<> room(v_floats + g_floats + Matrices::floats(inputs.size(), outputs.size()));
-    const Matrices v(room, blocks.largest(), inputs.size());
-    const Matrices g(room + v_floats, blocks.largest(), outputs.size());
-    const Matrices s(g.data + g_floats, inputs.size(), outputs.size());
+    const Matrices s(room + v_floats + g_floats, inputs.size(), outputs.size());
     const Range part = parts[item];
     for (int64_t b = part.begin; b < part.end; ++b) {
       const Range block = blocks[b];
-      transform_source(slice, x, block, shifted(inputs, group * sweep.depth), v);
-      transform_target(slice, dy, block, shifted(outputs, group * sweep.columns), g);
-      for (int64_t point = 0; point < kPoints; ++point) {
-        multiply(Product<Stride>{inputs.size(),
-                                 block.size(),
-                                 s.row_step,
-                                 v[point],
-                                 {1},
-                                 {v.row_step},
-                                 g[point],
-                                 g.row_step,
-                                 s[point],
-                                 {s.row_step},
-                                 b > part.begin});
+      const Matrices v(room, block.size(), inputs.size()),
+          g(room + v_floats, block.size(), outputs.size());
+      transform_source(slice, x, block, inputs, v);
+      transform_target(slice, dy, block, outputs, g);
+      Lookahead lookahead;
+      if (b + 1 < part.end) {
+        request_source(slice, x, blocks[b + 1], inputs, lookahead);
+        request_target(slice, dy, blocks[b + 1], outputs, lookahead);
+      } else {
+        request_filter(slice, sums[item], group, depth, some_columns, lookahead);
       }
+      multiply_transposed(v, g, s, b > part.begin, lookahead);
     }
-    restore_filter(slice, s, group, inputs, outputs, sums[item]);
+    restore_filter(slice, s, group, depth, some_columns, sums[item]);
   });
   sums.add_up(team);
 }
 
 FLUXLET_KERNEL(winograd_conv_y) {
   const Convolution conv = Convolution::read(call.ints);
-  sweep_tiles(call.team, forward_sweep(conv), read_operands(call, conv));
+  TileSweep(forward_sweep(conv), read_operands(call, conv)).run(call.team);
 }
 
 FLUXLET_KERNEL(winograd_conv_dx) {
   const Convolution conv = Convolution::read(call.ints);
-  sweep_tiles(call.team, backward_sweeps(conv).front(), read_operands(call, conv));
+  TileSweep(backward_sweeps(conv).front(), read_operands(call, conv)).run(call.team);
 }
 
 FLUXLET_KERNEL(winograd_conv_dw) {

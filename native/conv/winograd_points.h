@@ -55,21 +55,24 @@ FLUXLET_INLINE void from_sums(const Vec (&s)[6], Vec (&out)[3]) {
   out[2] = s[5] + kAtA * aa * even_a + kAtB * bb * even_b;
 }
 
-// Applies `kLine` along the rows of get(i, j), then down the columns, and hands each result to
-// put(i, j, value). Both are called in a fixed order: `get` row by row, `put` column by column.
+// Applies `kLine` along both axes of a square. get(i, line) fills its i-th line, or returns false
+// for one of zeros. put(i, j, value) takes the results, with i, the line, changing fastest.
 template <int kIn, int kOut, void (*kLine)(const Vec (&)[kIn], Vec (&)[kOut]), class Get, class Put>
 FLUXLET_INLINE void transform(Get get, Put put) {
-  Vec rows[kIn][kOut], line[kIn], result[kOut];
+  Vec halfway[kIn][kOut], line[kIn], result[kOut];
   FLUXLET_UNROLL
   for (int i = 0; i < kIn; ++i) {
-    FLUXLET_UNROLL
-    for (int j = 0; j < kIn; ++j) line[j] = get(i, j);
-    kLine(line, rows[i]);
+    if (__builtin_expect(get(i, line), true)) {
+      kLine(line, halfway[i]);
+    } else {
+      FLUXLET_UNROLL
+      for (int j = 0; j < kOut; ++j) halfway[i][j] = Vec{};
+    }
   }
   FLUXLET_UNROLL
   for (int j = 0; j < kOut; ++j) {
     FLUXLET_UNROLL
-    for (int i = 0; i < kIn; ++i) line[i] = rows[i][j];
+    for (int i = 0; i < kIn; ++i) line[i] = halfway[i][j];
     kLine(line, result);
     FLUXLET_UNROLL
     for (int i = 0; i < kOut; ++i) put(i, j, result[i]);

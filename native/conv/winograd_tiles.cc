@@ -7,66 +7,132 @@
 namespace fluxlet::winograd {
 namespace {
 
-// The most channels of one call, so that reading outside an array can read these instead.
-alignas(64) const float kZeros[256] = {};
+// The source or the target of a sweep.
+struct Array {
+  Line d, h, w;
+  int64_t pitch;
 
-// Calls visit(index, pixels) for each tile, where pixels[i][j] points to the first of `channels`
-// in one of the tile's kSize x kSize pixels, or is `outside`.
-template <int kSize, class Float, class Visit>
-FLUXLET_INLINE void for_each_tile(const Sweep& sweep, Line SweepAxis::* side, Float* array,
-                                  int64_t pitch, Float* outside, Range tiles, Visit visit) {
-  const Line d = sweep.axes[0].*side, h = sweep.axes[1].*side, w = sweep.axes[2].*side;
+  Array(const Sweep& sweep, Line SweepAxis::* side, int64_t pitch)
+      : d(sweep.axes[0].*side), h(sweep.axes[1].*side), w(sweep.axes[2].*side), pitch(pitch) {}
+  static Array source(const Sweep& sweep) {
+    return {sweep, &SweepAxis::source, sweep.source_channels()};
+  }
+  static Array target(const Sweep& sweep) {
+    return {sweep, &SweepAxis::target, sweep.target_channels()};
+  }
+  int64_t row_step() const { return w.size * pitch; }
+};
+
+// Tiles side by side, whose first corner may lie outside the array.
+struct Band {
+  Range tiles;  // Counted from the start of the block.
+  int64_t left, first_row_offset;
+  Range rows;  // Those of a tile's rows that are inside.
+};
+
+template <class Visit>
+FLUXLET_INLINE void for_each_band(const Sweep& sweep, const Array& array, int64_t size, Range tiles,
+                                  Visit visit) {
   const int64_t across = ceil_div(sweep.axes[2].count, 4), down = ceil_div(sweep.axes[1].count, 4);
   int64_t image = tiles.begin;
   int64_t column = take_digit(image, across), row = take_digit(image, down);
   int64_t slice = take_digit(image, sweep.axes[0].count);
-  for (int64_t index = 0; index < tiles.size(); ++index) {
-    const int64_t top = h[4 * row], left = w[4 * column];
-    const int64_t corner = (((image * d.size + d[slice]) * h.size + top) * w.size + left) * pitch;
-    Float* pixels[kSize][kSize];
-    FLUXLET_UNROLL
-    for (int i = 0; i < kSize; ++i) {
-      const bool row_inside = d.holds(d[slice]) && h.holds(top + i);
-      FLUXLET_UNROLL
-      for (int j = 0; j < kSize; ++j) {
-        const bool inside = row_inside & w.holds(left + j);
-        pixels[i][j] = inside ? array + (corner + (i * w.size + j) * pitch) : outside;
-      }
-    }
-    visit(index, pixels);
-    if (++column < across) continue;
-    column = 0;
+  for (int64_t index = 0; index < tiles.size(); column = 0) {
+    const int64_t end = std::min(tiles.size(), index + across - column), top = array.h[4 * row];
+    const int64_t rows = array.d.holds(array.d[slice]) ? std::min(size, array.h.size - top) : 0;
+    const int64_t offset =
+        ((image * array.d.size + array.d[slice]) * array.h.size + top) * array.row_step();
+    visit(Band{{index, end}, array.w[4 * column], offset, {std::max<int64_t>(-top, 0), rows}});
+    index = end;
     if (++row < down) continue;
     row = 0;
     if (++slice == sweep.axes[0].count) slice = 0, ++image;
   }
 }
 
-// The points are numbered in the order in which `transform` reads and writes them.
+// Stops the compiler from keeping 36 addresses, which would not fit in registers.
+template <class Float>
+FLUXLET_INLINE void step_on(Float*& pointer, int64_t step) {
+  pointer += step;
+  asm("" : "+r"(pointer));
+}
+
+// The points are numbered in the order in which `transform` writes them. Read back in that order,
+// the square has its axes swapped: lines go in as columns of the image, and come out as rows.
 struct Writer {
   float* next;
   int64_t step;
-  FLUXLET_INLINE void operator()(int, int, Vec value) { store(next, value), next += step; }
+  FLUXLET_INLINE void operator()(int i, int j, Vec value) {
+    store(next, value);
+    if (i < 5 || j < 5) step_on(next, step);
+  }
 };
 
 struct Reader {
   const float* next;
   int64_t step;
-  FLUXLET_INLINE Vec operator()(int, int) { return load(std::exchange(next, next + step)); }
+  FLUXLET_INLINE bool operator()(int i, Vec (&line)[6]) {
+    FLUXLET_UNROLL
+    for (int j = 0; j < 6; ++j) {
+      line[j] = load(next);
+      if (i < 5 || j < 5) step_on(next, step);
+    }
+    return true;
+  }
 };
 
 template <int kSize, void (*kLine)(const Vec (&)[kSize], Vec (&)[6])>
-void transform_tiles(const Sweep& sweep, Line SweepAxis::* side, const float* array, int64_t pitch,
-                     Range tiles, Range channels, const Matrices to) {
-  const auto visit = [&](int64_t index,
-                         const float* const(&pixels)[kSize][kSize]) FLUXLET_INLINE_LAMBDA {
-    for_each_vector(channels.size(), [&](int64_t c, int64_t lanes) FLUXLET_INLINE_LAMBDA {
-      transform<kSize, 6, kLine>(
-          [&](int i, int j) FLUXLET_INLINE_LAMBDA { return load(pixels[i][j] + c, lanes); },
-          Writer{to.data + index * to.row_step + c, to.point_step});
-    });
-  };
-  for_each_tile<kSize>(sweep, side, array + channels.begin, pitch, kZeros, tiles, visit);
+void transform_tiles(const Sweep& sweep, const Array array, const float* data, Range tiles,
+                     const Matrices to) {
+  // Rows outside the array read these, at every column.
+  Scratch<> zeros((kSize - 1) * array.pitch + round_up(to.columns, kLanes));
+  for (int j = 0; j < kSize; ++j) std::fill_n(zeros + j * array.pitch, to.columns, 0.0f);
+  for_each_band(sweep, array, kSize, tiles, [&](const Band band) FLUXLET_INLINE_LAMBDA {
+    for (int64_t tile = band.tiles.begin, left = band.left; tile < band.tiles.end;
+         ++tile, left += 4) {
+      const int64_t first = std::clamp<int64_t>(left, 0, array.w.size - 1);
+      const float* rows[kSize];
+      FLUXLET_UNROLL
+      for (int i = 0; i < kSize; ++i) {
+        const int64_t offset = band.first_row_offset + i * array.row_step() + first * array.pitch;
+        rows[i] = i >= band.rows.begin && i < band.rows.end ? data + offset : zeros;
+      }
+      for_each_vector(to.columns, [&](int64_t c, int64_t lanes) FLUXLET_INLINE_LAMBDA {
+        const auto column = [&, offset = c](int j,
+                                            Vec(&line)[kSize]) mutable FLUXLET_INLINE_LAMBDA {
+          if (!array.w.holds(left + j)) return false;
+          FLUXLET_UNROLL
+          for (int i = 0; i < kSize; ++i) line[i] = load(rows[i] + offset, lanes);
+          offset += array.pitch;
+          return true;
+        };
+        transform<kSize, 6, kLine>(column, Writer{to.at(tile, c), to.point_step});
+      });
+    }
+  });
+}
+
+void request(const Sweep& sweep, const Array array, int64_t size, const float* data, Range tiles,
+             int64_t channels, Lookahead& lookahead) {
+  int64_t requested = 0;  // Whole rows that a band shares with the one above are asked for once.
+  for_each_band(sweep, array, size, tiles, [&](const Band& band) {
+    const int64_t begin = std::max<int64_t>(band.left, 0);
+    const int64_t end = std::min(band.left + 4 * (band.tiles.size() - 1) + size, array.w.size);
+    const auto offset = [&](int64_t row) {
+      return band.first_row_offset + row * array.row_step() + begin * array.pitch;
+    };
+    if (band.rows.size() <= 0 || begin >= end) return;
+    if (end - begin == array.w.size) {
+      Range rows = band.rows;
+      while (rows.size() > 1 && offset(rows.begin) < requested) ++rows.begin;
+      lookahead.add(data + offset(rows.begin), rows.size() * array.w.size, array.pitch, channels);
+      requested = offset(rows.end);
+      return;
+    }
+    for (int64_t row = band.rows.begin; row < band.rows.end; ++row) {
+      lookahead.add(data + offset(row), end - begin, array.pitch, channels);
+    }
+  });
 }
 
 }  // namespace
@@ -86,49 +152,73 @@ Sweep at_depth_tap(Sweep sweep, int64_t tap) {
 
 void transform_source(const Sweep& sweep, const float* source, Range tiles, Range channels,
                       const Matrices& to) {
-  transform_tiles<6, from_inputs>(sweep, &SweepAxis::source, source, sweep.source_channels(), tiles,
-                                  channels, to);
+  transform_tiles<6, from_inputs>(sweep, Array::source(sweep), source + channels.begin, tiles, to);
 }
 
 void transform_target(const Sweep& sweep, const float* target, Range tiles, Range channels,
                       const Matrices& to) {
-  transform_tiles<4, from_gradients>(sweep, &SweepAxis::target, target, sweep.target_channels(),
-                                     tiles, channels, to);
+  transform_tiles<4, from_gradients>(sweep, Array::target(sweep), target + channels.begin, tiles,
+                                     to);
 }
 
 void restore_target(const Sweep& sweep, const Matrices& matrices, Range tiles, Range channels,
                     float* target, Epilogue all_channels) {
   const Matrices from = matrices;
+  const Array array = Array::target(sweep);
   const Epilogue epilogue = all_channels.from_column(channels.begin);
   const Vec floor = splat(epilogue.relu ? 0 : -__builtin_inff());
-  float discarded[std::size(kZeros)];
-  const auto visit = [&](int64_t index, float* const(&pixels)[4][4]) FLUXLET_INLINE_LAMBDA {
-    for_each_vector(channels.size(), [&](int64_t c, int64_t lanes) FLUXLET_INLINE_LAMBDA {
-      const Vec bias = epilogue.load_bias(c, lanes);
-      // The points were written by columns and are read by rows, which swaps the axes.
-      transform<6, 4, from_products>(Reader{from.data + index * from.row_step + c, from.point_step},
-                                     [&](int j, int i, Vec sum) FLUXLET_INLINE_LAMBDA {
-                                       store(pixels[i][j] + c, larger(floor, sum + bias), lanes);
-                                     });
-    });
-  };
-  for_each_tile<4>(sweep, &SweepAxis::target, target + channels.begin, sweep.target_channels(),
-                   discarded, tiles, visit);
+  for_each_band(sweep, array, 4, tiles, [&](const Band band) FLUXLET_INLINE_LAMBDA {
+    for (int64_t tile = band.tiles.begin, left = band.left; tile < band.tiles.end;
+         ++tile, left += 4) {
+      float* corner = target + band.first_row_offset + left * array.pitch + channels.begin;
+      const int64_t rows = band.rows.end, columns = array.w.size - left;
+      for_each_vector(from.columns, [&](int64_t c, int64_t lanes) FLUXLET_INLINE_LAMBDA {
+        const Vec bias = epilogue.load_bias(c, lanes);
+        float* pixel = nullptr;
+        const auto put = [&](int i, int j, Vec sum) FLUXLET_INLINE_LAMBDA {
+          if (i >= rows || j >= columns) return;
+          i == 0 ? void(pixel = corner + c + j * array.pitch) : step_on(pixel, array.row_step());
+          store(pixel, larger(floor, sum + bias), lanes);
+        };
+        transform<6, 4, from_products>(Reader{from.at(tile, c), from.point_step}, put);
+      });
+    }
+  });
+}
+
+void request_source(const Sweep& sweep, const float* source, Range tiles, Range channels,
+                    Lookahead& lookahead) {
+  request(sweep, Array::source(sweep), 6, source + channels.begin, tiles, channels.size(),
+          lookahead);
+}
+
+void request_target(const Sweep& sweep, const float* target, Range tiles, Range channels,
+                    Lookahead& lookahead) {
+  request(sweep, Array::target(sweep), 4, target + channels.begin, tiles, channels.size(),
+          lookahead);
 }
 
 void transform_filter(const Sweep& sweep, const float* filter, int64_t group, Range depth,
                       Range columns, const Matrices& matrices) {
   const Matrices to = matrices;
-  constexpr int64_t kRows = 16;  // Nine taps of these stay in the L1 cache.
-  Scratch<> packed(9 * kRows * to.row_step);
-  for (int64_t first = depth.begin; first < depth.end; first += kRows) {
-    const Range rows{first, std::min(first + kRows, depth.end)};
-    const int64_t tap_step = rows.size() * to.row_step;
-    pack_filter(sweep, filter, group, rows, columns, packed, to.row_step);
-    for (int64_t k = 0; k < tap_step; k += kLanes) {
-      transform<3, 6, from_filter>(
-          Reader{packed + k, tap_step},
-          Writer{to.data + (first - depth.begin) * to.row_step + k, to.point_step});
+  // One square of channels at a time, whose nine taps stay in the L1 cache.
+  alignas(64) float packed[9 * 16 * 16];
+  for (int64_t row = 0; row < to.rows; row += 16) {
+    for (int64_t column = 0; column < to.columns; column += 16) {
+      const Range rows{depth.begin + row, std::min(depth.begin + row + 16, depth.end)};
+      const Range lanes{columns.begin + column, std::min(columns.begin + column + 16, columns.end)};
+      pack_filter(sweep, filter, group, rows, lanes, packed, 16);
+      for (int64_t c = 0; c < lanes.size(); c += kLanes) {
+        for (int64_t r = 0; r < rows.size(); ++r) {
+          const auto taps = [&](int j, Vec(&line)[3]) FLUXLET_INLINE_LAMBDA {
+            FLUXLET_UNROLL
+            for (int i = 0; i < 3; ++i)
+              line[i] = load(packed + ((3 * i + j) * rows.size() + r) * 16 + c);
+            return true;
+          };
+          transform<3, 6, from_filter>(taps, Writer{to.at(row + r, column + c), to.point_step});
+        }
+      }
     }
   }
 }
@@ -139,15 +229,14 @@ void restore_filter(const Sweep& sweep, const Matrices& matrices, int64_t group,
   float* taps[9];
   float** tap = taps;
   sweep.for_each_tap([&](int64_t offset) { *tap++ = filter + offset + group * sweep.columns; });
-  for (int64_t row = 0; row < depth.size(); ++row) {
-    const int64_t start = (depth.begin + row) * sweep.target_channels() + columns.begin;
-    for_each_vector(columns.size(), [&](int64_t c, int64_t lanes) FLUXLET_INLINE_LAMBDA {
-      transform<6, 3, from_sums>(Reader{from.data + row * from.row_step + c, from.point_step},
-                                 [&](int j, int i, Vec sum) FLUXLET_INLINE_LAMBDA {
-                                   store(taps[3 * i + j] + start + c, sum, lanes);
-                                 });
-    });
-  }
+  for_each_vector(columns.size(), [&](int64_t c, int64_t lanes) FLUXLET_INLINE_LAMBDA {
+    for (int64_t row = 0; row < depth.size(); ++row) {
+      const int64_t at = (depth.begin + row) * sweep.target_channels() + columns.begin + c;
+      const auto put = [&](int i, int j, Vec sum)
+                           FLUXLET_INLINE_LAMBDA { store(taps[3 * i + j] + at, sum, lanes); };
+      transform<6, 3, from_sums>(Reader{from.at(row, c), from.point_step}, put);
+    }
+  });
 }
 
 }  // namespace fluxlet::winograd

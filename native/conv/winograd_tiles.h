@@ -2,27 +2,9 @@
 #pragma once
 
 #include "conv/sweep.h"
+#include "conv/winograd_product.h"
 
 namespace fluxlet::winograd {
-
-constexpr int64_t kPoints = 36;
-
-// A matrix for each of the 36 points, with rows padded to whole vectors.
-struct Matrices {
-  float* data;
-  int64_t row_step, point_step;
-
-  Matrices(float* memory, int64_t rows, int64_t columns)
-      : data(memory),
-        row_step(round_up(columns, kLanes)),
-        point_step(floats(rows, columns) / kPoints) {}
-
-  // An odd number of cache lines apart, a tile's 36 values fall into different sets of the cache.
-  static int64_t floats(int64_t rows, int64_t columns) {
-    return kPoints * 16 * (ceil_div(rows * round_up(columns, kLanes), 16) | 1);
-  }
-  float* operator[](int64_t point) const { return data + point * point_step; }
-};
 
 // Tiles are numbered by image, depth, row and column.
 int64_t tile_count(const Sweep& sweep);
@@ -37,6 +19,12 @@ void transform_target(const Sweep& sweep, const float* target, Range tiles, Rang
                       const Matrices& to);
 void restore_target(const Sweep& sweep, const Matrices& from, Range tiles, Range channels,
                     float* target, Epilogue epilogue);
+
+// Asks for what those three will touch.
+void request_source(const Sweep& sweep, const float* source, Range tiles, Range channels,
+                    Lookahead& lookahead);
+void request_target(const Sweep& sweep, const float* target, Range tiles, Range channels,
+                    Lookahead& lookahead);
 
 // These two have a row for each of `depth` and a column for each of `columns`, within `group`.
 void transform_filter(const Sweep& sweep, const float* filter, int64_t group, Range depth,

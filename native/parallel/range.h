@@ -12,6 +12,7 @@ constexpr int64_t round_up(int64_t count, int64_t unit) { return ceil_div(count,
 struct Range {
   int64_t begin, end;
   int64_t size() const { return end - begin; }
+  Range operator+(int64_t shift) const { return {begin + shift, end + shift}; }
 };
 
 // [0, total) in `count` nearly equal pieces, none empty, whose borders are multiples of `unit`.

@@ -61,12 +61,19 @@ struct Pooling {
       const int64_t corner = (image * d.input + deep.begin) * slice_step + down.begin * row_step;
       for (int64_t column = 0; column < w.output; ++column) {
         const Range across = covered(w, column);
-        for_each_vector(some_channels.size(), [&](int64_t c, int64_t lanes) FLUXLET_INLINE_LAMBDA {
-          c += some_channels.begin;
-          visit(Patch{corner + across.begin * pitch + c, deep.size(), down.size(), across.size(),
-                      slice_step, row_step, pitch},
-                (row * w.output + column) * pitch + c, lanes);
-        });
+        const auto visit_all = [&](int64_t slices, int64_t height,
+                                   int64_t width) FLUXLET_INLINE_LAMBDA {
+          for (int64_t c = some_channels.begin; c < some_channels.end; c += kLanes) {
+            visit(Patch{corner + across.begin * pitch + c, slices, height, width, slice_step,
+                        row_step, pitch},
+                  (row * w.output + column) * pitch + c, some_channels.end - c);
+          }
+        };
+        // With constant sizes, the loops over the commonest windows unroll.
+        const int64_t square = deep.size() == 1 && down.size() == across.size() ? down.size() : 0;
+        square == 2   ? visit_all(1, 2, 2)
+        : square == 3 ? visit_all(1, 3, 3)
+                      : visit_all(deep.size(), down.size(), across.size());
       }
     }
   }

@@ -46,7 +46,7 @@ def _transpose(cotangent: Any, a: Any, b: Any, *, conv: Convolution, output: Pas
     if isinstance(cotangent, ad.Zero):
         return [None, None]
     # Name the operands and the result as x, w and y; the unknown follows from the other two.
-    first, second, result = {"y": "xwy", "dx": "ywx", "dw": "xyw"}[output]
+    first, second, result = tuple({"y": "xwy", "dx": "ywx", "dw": "xyw"}[output])
     arrays = {first: a, second: b, result: cotangent}
     solve = {
         "x": lambda: data_gradient(arrays["y"], arrays["w"], conv),

@@ -76,7 +76,7 @@ def _kernel(portable: Any, name: str, result_side: str) -> Kernel:
         ints = [shape[0], shape[-1], count_padding, *library.window_ints(window)]
         return library.call(name, arrays, [shape], ints)
 
-    return Kernel(portable, native, split_inputs=(0, 1), split_outputs=(0,))
+    return Kernel(portable, native, split_inputs=(0, 1), split_outputs=(0,), separable=True)
 
 
 _maxima = _kernel(_max_pool, "max_pool", "output")
