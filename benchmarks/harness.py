@@ -11,7 +11,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from importlib import metadata
@@ -47,22 +47,35 @@ def compare(
 
     The time to the first step covers building the case and compiling it, but not the imports.
     """
+    (results,) = compare_each(contenders, [{}], rounds=rounds, seconds=seconds)
+    return results
+
+
+def compare_each(
+    contenders: Mapping[str, Contender],
+    cases: Iterable[Mapping[str, Any]],
+    *,
+    rounds: int,
+    seconds: float,
+) -> Iterator[dict[str, dict[str, Any]]]:
+    """`compare` for each of `cases`, which are further arguments, in the same processes."""
     with ExitStack() as stack:
         workers = {name: stack.enter_context(_start(name, c)) for name, c in contenders.items()}
-        counts = {name: worker.started["parameters"] for name, worker in workers.items()}
-        if len(set(counts.values())) > 1:
-            raise ValueError(f"the contenders' parameter counts differ: {counts}")
-        for _ in range(rounds):
-            for worker in workers.values():
-                time.sleep(PAUSE_SECONDS)
-                worker.take_turn(seconds)
-        return {name: worker.summary() for name, worker in workers.items()}
+        for case in cases:
+            counts = {name: worker.build(case)["parameters"] for name, worker in workers.items()}
+            if len(set(counts.values())) > 1:
+                raise ValueError(f"the contenders' parameter counts differ: {counts}")
+            for _ in range(rounds):
+                for worker in workers.values():
+                    time.sleep(PAUSE_SECONDS)
+                    worker.take_turn(seconds)
+            yield {name: worker.summary() for name, worker in workers.items()}
 
 
 def first_step_seconds(name: str, contender: Contender) -> float:
     """The time to the first step in a new process."""
     with _start(name, contender) as worker:
-        return worker.started["first_step_s"]
+        return worker.build({})["first_step_s"]
 
 
 def lead(results: Mapping[str, Mapping[str, Any]]) -> tuple[str, float]:
@@ -88,8 +101,14 @@ def machine() -> dict[str, Any]:
 class _Worker:
     def __init__(self, name: str, process: subprocess.Popen[str]) -> None:
         self.name, self.process = name, process
-        self.started = self._reply()
+        self.started: dict[str, Any] = {}
         self.turns: list[dict[str, Any]] = []
+        self._reply()  # Its imports are done.
+
+    def build(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        print(json.dumps(dict(arguments)), file=self.process.stdin, flush=True)
+        self.started, self.turns = self._reply(), []
+        return self.started
 
     def take_turn(self, seconds: float) -> None:
         print(seconds, file=self.process.stdin, flush=True)

@@ -71,12 +71,17 @@ def main(factory: str, arguments: str) -> None:
         print(json.dumps(message), file=replies, flush=True)
 
     build = pkgutil.resolve_name(factory)
-    start = time.perf_counter()
-    case: Case = build(**json.loads(arguments))
-    case.seconds_per_step(1)
-    reply(first_step_s=time.perf_counter() - start, parameters=case.parameters, notes=case.notes)
-    for seconds in sys.stdin:
-        reply(samples=case.sample(float(seconds)), peak_bytes=case.peak_bytes())
+    reply()
+    # A request is further arguments, to build a case, or a number of seconds, to time it.
+    for request in map(json.loads, sys.stdin):
+        if isinstance(request, dict):
+            start = time.perf_counter()
+            case: Case = build(**json.loads(arguments), **request)
+            case.seconds_per_step(1)
+            seconds = time.perf_counter() - start
+            reply(first_step_s=seconds, parameters=case.parameters, notes=case.notes)
+        else:
+            reply(samples=case.sample(request), peak_bytes=case.peak_bytes())
 
 
 if __name__ == "__main__":
