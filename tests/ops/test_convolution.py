@@ -132,6 +132,36 @@ def test_long_sums_stay_accurate(algorithm, x_shape, outputs):
         assert_close(ours, theirs)
 
 
+@pytest.mark.parametrize(
+    ("x_shape", "w_shape", "dilation", "groups"),
+    [
+        ((2, 9, 10, 24), (3, 3, 4, 18), (1, 1), 6),
+        ((2, 9, 10, 32), (3, 3, 8, 32), (1, 1), 4),
+        ((2, 22, 23, 64), (3, 3, 64, 70), (2, 3), 1),
+        ((1, 5, 16, 15, 64), (2, 3, 3, 64, 64), (2, 2, 2), 1),
+    ],
+)
+def test_small_groups_and_dilations_reach_winograd(x_shape, w_shape, dilation, groups):
+    padding = [(d, d - 1) for d in dilation]
+    options = dict(
+        zip(OPTIONS, ([1] * len(dilation), padding, dilation, groups, True), strict=True)
+    )
+    x, w = normal(*x_shape), normal(*w_shape)
+    dy = normal(*jax.eval_shape(functools.partial(ops.conv, **options), x, w).shape)
+    lowered = jax.jit(functools.partial(three_passes, **options)).lower(x, w, dy)
+    assert kernels_in(lowered) == {"winograd_conv_y", "winograd_conv_dx", "winograd_conv_dw"}
+    for ours, theirs in zip(
+        lowered.compile()(x, w, dy), by_definition(x, w, dy, **options), strict=True
+    ):
+        assert_close(ours, theirs)
+
+
+def test_a_nan_stays_within_one_mapped_convolution():
+    xs, ws = normal(2, 2, 14, 14, 8), normal(2, 3, 3, 8, 8)
+    xs[0] = np.nan
+    assert_close(jax.vmap(ops.conv)(xs, ws)[1], ops.conv(xs[1], ws[1]))
+
+
 @pytest.mark.parametrize("activation", [None, ops.relu, ops.tanh])
 @pytest.mark.parametrize("outputs", [3, 17])
 def test_fused_bias_and_activation(activation, outputs):

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from fluxlet.ops.activations import relu
 from fluxlet.ops.floating import as_float, widened
 from fluxlet.ops.geometry import Padding, Sizes, Window, per_axis
-from fluxlet.ops.native.conv_algorithms import Convolution, check_algorithm
 from fluxlet.ops.native.conv_fused import convolve_bias_relu
 from fluxlet.ops.native.conv_primitive import convolve, data_gradient, filter_gradient
+from fluxlet.ops.native.conv_problem import Convolution, check_algorithm
 
 
 def conv(
@@ -35,7 +35,8 @@ def conv(
     `"causal"`. `algorithm` chooses the CPU kernel: `"auto"` by a fixed rule of the shapes,
     `"search"` by timing the candidates once in each process, or `"winograd"`, `"direct"` or
     `"xla"` by name. Winograd's, which `"auto"` picks for most 3x3 filters, spreads a NaN or an
-    infinity over 4x4 outputs and is not exact on integers; `"direct"` has neither fault.
+    infinity over 4x4 outputs, and over neighbouring groups of up to 8 channels, and is not exact on
+    integers; `"direct"` has neither fault.
 
     >>> ops.conv(np.ones((8, 28, 28, 1)), np.ones((3, 3, 1, 16)), stride=2, padding="same").shape
     (8, 14, 14, 16)

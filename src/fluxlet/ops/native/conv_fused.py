@@ -7,8 +7,9 @@ import jax.numpy as jnp
 
 from fluxlet.ops.floating import widened
 from fluxlet.ops.native import library
-from fluxlet.ops.native.conv_algorithms import Convolution, with_bias_relu, with_kernels
+from fluxlet.ops.native.conv_algorithms import with_bias_relu, with_kernels
 from fluxlet.ops.native.conv_primitive import convolve, data_gradient, filter_gradient
+from fluxlet.ops.native.conv_problem import Convolution
 from fluxlet.ops.native.derivative import Arrays, with_backward
 from fluxlet.ops.native.kernel import Kernel
 from fluxlet.ops.native.lowering import sum_over_shards

@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad, batching, mlir
 
-from fluxlet.ops.native.conv_algorithms import Convolution, Pass, with_kernels, with_xla
+from fluxlet.ops.native.conv_algorithms import with_kernels
+from fluxlet.ops.native.conv_problem import Convolution, Pass, with_xla
 from fluxlet.ops.native.lowering import (
     has_typed_sharding,
     lower_on_cpu,
@@ -71,7 +72,8 @@ def _batch(
     if size == 0:
         return jnp.zeros((0, *leading, channels), a.dtype), 0
     counts = {
-        name: size * getattr(conv, name) for name in ("in_channels", "out_channels", "groups")
+        name: size * getattr(conv, name)
+        for name in ("in_channels", "out_channels", "groups", "mapped")
     }
     result = _bind(a, b, dataclasses.replace(conv, **counts), output)
     return result.reshape(*leading, size, channels), len(leading)

@@ -1,4 +1,4 @@
-"""Each op of a sequence model, under every transform, precision, instruction set and sharding."""
+"""Each op with a kernel, under every transform, precision, instruction set and sharding."""
 
 import functools
 from collections.abc import Callable
@@ -34,8 +34,29 @@ def attend(x, w):
     return ops.attention(q, k, v, mask=PADDING, bias=w[:5, :5], causal=True)
 
 
+def convolve(x, w):
+    image, filters = x.reshape(-1, 5, 3, 2), w[:, :9].reshape(3, 3, 2, 3)
+    return ops.conv_bias_act(image, filters, w[0, 9:12], ops.relu, padding=1, algorithm="winograd")
+
+
+def pool(x, w):
+    return ops.mean_pool(ops.max_pool(x * w[:5, :6], (2,), stride=1) ** 2, (3,), padding=1)
+
+
 DENSE = {"dense", "dense_grad_weight"}
 OPS = {
+    "conv": Op(
+        convolve, {"winograd_conv_y", "winograd_conv_dx", "winograd_conv_dw", "relu_bias_gradient"}
+    ),
+    "conv_transpose": Op(
+        lambda x, w: ops.conv_transpose(x, w.reshape(4, 3, 12), stride=2, groups=2),
+        {"direct_conv_y", "direct_conv_dx", "direct_conv_dw"},
+    ),
+    "pool": Op(pool, {"max_pool", "max_pool_gradient", "mean_pool", "mean_pool_gradient"}),
+    "batch_norm": Op(
+        lambda x, w: ops.batch_norm(x, *w[:2, :6], activation=ops.relu),
+        {"batch_moments", "batch_normalize", "batch_norm_sums", "batch_norm_gradient"},
+    ),
     "dense": Op(lambda x, w: dense(x, w, w[0], ops.gelu), DENSE),
     "layer_norm": Op(lambda x, w: ops.layer_norm(x, *w[:2, :6]), {"layer_norm", "layer_norm_grad"}),
     "attention": Op(attend, {"attention", "attention_grad", "attention_grad_bias"}),
@@ -67,6 +88,10 @@ def in_float64(name, distance=0):
 @functools.cache
 def compiled(name):
     return jax.jit(functools.partial(value_and_gradients, OPS[name].run))
+
+
+def forward_kernels(name):
+    return kernels_in(jax.jit(OPS[name].run).lower(X, W))
 
 
 def np_arrays(arrays):
@@ -112,7 +137,8 @@ def test_vmap_over_the_data_alone_keeps_the_kernels(name):
     mapped = jax.jit(jax.vmap(compiled(name), in_axes=(1, None)))
     stacked = np.stack([DX, X], 1)
     program = mapped.lower(stacked, W).compile()
-    assert name in kernels_in(program)
+    # Statistics for each mapped example are left to XLA.
+    assert (forward_kernels(name) <= kernels_in(program)) == (name != "batch_norm")
     assert_all_close([result[1] for result in program(stacked, W)], in_float64(name))
 
 

@@ -1,0 +1,89 @@
+"""The description of a convolution, and its passes as plain XLA operations."""
+
+import dataclasses
+import functools
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+
+from fluxlet.ops.geometry import Window
+
+Pass = Literal["y", "dx", "dw"]
+"""What is computed: y from (x, w), dx from (dy, w), or dw from (x, dy)."""
+
+ALGORITHMS = ("auto", "search", "winograd", "direct", "xla")
+
+
+@dataclasses.dataclass(frozen=True)
+class Convolution:
+    """Everything about a convolution but its batch size, which may be symbolic or sharded."""
+
+    window: Window
+    in_channels: int
+    out_channels: int
+    groups: int
+    flip: bool
+    algorithm: str
+    mapped: int = 1
+    """The groups are those of this many unrelated convolutions, which `vmap` has joined."""
+
+    @property
+    def w_shape(self) -> tuple[int, ...]:
+        return (*self.window.each("kernel"), self.in_channels // self.groups, self.out_channels)
+
+    def x_shape(self, batch: int) -> tuple[int, ...]:
+        return (batch, *self.window.each("input"), self.in_channels)
+
+    def y_shape(self, batch: int) -> tuple[int, ...]:
+        return (batch, *self.window.each("output"), self.out_channels)
+
+    def shapes(self, output: Pass, batch: int) -> tuple[tuple[int, ...], ...]:
+        """The shapes of a pass's two operands, then that of its result."""
+        x, w, y = self.x_shape(batch), self.w_shape, self.y_shape(batch)
+        return {"y": (x, w, y), "dx": (y, w, x), "dw": (x, y, w)}[output]
+
+    @property
+    def has_unit_stride(self) -> bool:
+        return set(self.window.each("stride")) == {1}
+
+    @property
+    def suits_winograd(self) -> bool:
+        last_two = [(axis.kernel, axis.dilation) for axis in self.window.axes[-2:]]
+        return self.has_unit_stride and last_two == [(3, 1), (3, 1)]
+
+
+def check_algorithm(conv: Convolution) -> None:
+    if conv.algorithm not in ALGORITHMS:
+        raise ValueError(f"algorithm must be one of {ALGORITHMS}, but got {conv.algorithm!r}")
+    if conv.algorithm == "winograd" and not conv.suits_winograd:
+        kernel, stride, dilation = map(conv.window.each, ("kernel", "stride", "dilation"))
+        raise ValueError(
+            'algorithm="winograd" serves only kernels that end in 3x3, with stride and dilation 1, '
+            f"but got kernel {kernel}, stride {stride} and dilation {dilation}"
+        )
+
+
+def with_xla(conv: Convolution, output: Pass, a: jax.Array, b: jax.Array) -> jax.Array:
+    """The plain convolutions that XLA hands to cuDNN or MIOpen on a GPU."""
+    forward = functools.partial(_xla_forward, conv)
+    if output == "y":
+        return forward(a, b)
+    unknown = jnp.zeros_like(a, shape=conv.shapes(output, a.shape[0])[-1])
+    if output == "dx":
+        return jax.vjp(lambda x: forward(x, b), unknown)[1](a)[0]
+    return jax.vjp(lambda w: forward(a, w), unknown)[1](b)[0]
+
+
+def _xla_forward(conv: Convolution, x: jax.Array, w: jax.Array) -> jax.Array:
+    rank = len(conv.window.axes)
+    spatial = "DHW"[-rank:]
+    return jax.lax.conv_general_dilated(
+        x,
+        jnp.flip(w, range(rank)) if conv.flip else w,
+        conv.window.each("stride"),
+        conv.window.padding,
+        rhs_dilation=conv.window.each("dilation"),
+        dimension_numbers=(f"N{spatial}C", f"{spatial}IO", f"N{spatial}C"),
+        feature_group_count=conv.groups,
+    )
