@@ -7,7 +7,7 @@ namespace fluxlet {
 namespace {
 
 // Long runs of channels stream well from memory; a box of them stays within the L2 cache.
-constexpr int64_t kChannels = 256, kInputFloats = 32 * 1024;
+constexpr int64_t kChannels = 256, kInputFloats = 64 * 1024;
 
 Boxes boxes_for(const Sweep& sweep, const Pieces& channels) {
   // Fewer rows than a patch has would mostly copy their neighbours' inputs.

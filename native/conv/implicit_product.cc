@@ -105,7 +105,7 @@ void filter_gradient_as_product(Team& team, const Convolution& conv, const float
                                 const float* dy, float* dw) {
   const Sweep sweep = forward_sweep(conv);
   const Pieces bundles = bundles_of_groups(sweep), blocks = channel_blocks(sweep, kDepth);
-  const Pieces columns = Pieces::of_size(sweep.columns, 128, kLanes);
+  const Pieces columns = Pieces::of_size(sweep.columns, 256, kLanes);
   const int64_t inputs = bundles.largest() * blocks.largest();
   const Boxes boxes(sweep, std::clamp<int64_t>(pixels_in_cache(sweep, inputs, 32768), 128, 256));
   const int64_t items = bundles.count() * blocks.count() * columns.count();

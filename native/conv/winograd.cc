@@ -24,7 +24,7 @@ class TileSweep {
                           kSmallFilter &&
                       tile_count(sweep) > kManyTiles),
         channels_(Pieces::of_size(sweep.depth, keeps_filter_ ? kColumns : kColumns / 2, kLanes)),
-        blocks_(Pieces::of_size(tile_count(sweep), keeps_filter_ ? kManyTiles / 2 : kManyTiles,
+        blocks_(Pieces::of_size(tile_count(sweep), keeps_filter_ ? kManyTiles / 3 : kManyTiles,
                                 columns_.largest() > 32 ? 4 : 8)),
         steps_(sweep.axes[0].taps * channels_.count()),
         panels_(sweep.groups * columns_.count()),

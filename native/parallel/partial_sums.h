@@ -19,7 +19,7 @@ class PartialSums {
 
   // How many parts to ask for beside `other_items` ways to cut the same work. It never depends on
   // the machine, so neither do the sums.
-  static int64_t wanted(int64_t other_items) { return ceil_div(32, other_items); }
+  static int64_t wanted(int64_t other_items) { return ceil_div(16, other_items); }
 
   // Uninitialised room for one part.
   float* operator[](int64_t part) const { return part ? others_ + (part - 1) * step_ : total_; }
