@@ -39,6 +39,19 @@ def test_frozen_params_are_absent_and_cost_no_backward_work():
     assert len(fl.gradient(total, fl.freeze(model), X)) == 0
 
 
+def test_a_bare_array_that_gets_no_gradient_is_pointed_out():
+    model = Linear()
+    with pytest.warns(UserWarning, match=r"no gradient:\n  1 is a bare array.*fl\.Param") as caught:
+        grads = fl.gradient(lambda pair: total(*pair), (model, X))
+    assert (list(grads), caught[0].filename) == (["0.weight", "0.bias"], __file__)
+    with pytest.warns(UserWarning, match=r"layers\.0 is a bare array"):
+        fl.gradient(lambda model: model.layers[0].sum(), Stack(X))
+    with pytest.warns(UserWarning, match="uses Params from outside the tree"):
+        fl.gradient(total, Stack(lambda x: model(x)), X)
+    model.constant = X
+    assert len(fl.gradient(lambda pair: total(pair[0], X), (model, np.arange(2)))) == 2
+
+
 def test_detach_stops_the_gradient():
     p = fl.Param(3.0)
     assert fl.gradient(lambda p: p * p.detach(), p)[p] == 3

@@ -16,7 +16,6 @@ from fluxlet.core.mapping import fmap, fmap_with_path
 from fluxlet.core.modes import (
     flags,
     freeze,
-    is_training,
     load_flags,
     mode,
     testmode,

@@ -1,6 +1,8 @@
 """Turning what users pass into JAX arrays, and saying where an array lives."""
 
 import functools
+import reprlib
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -23,7 +25,7 @@ def as_array(x: Any, dtype: Any = None) -> jax.Array:
         elif _is_host_data(x):
             return from_host(x, dtype)
         elif isinstance(x, str | bytes) or x is None or callable(x):
-            raise TypeError(f"Expected an array of numbers; got a {type(x).__name__}.")
+            raise TypeError(f"Expected an array of numbers; got {reprlib.repr(x)}.")
         else:
             return jnp.asarray(x, dtype)
     if dtype is None or (x.dtype == dtype and not jax.typeof(x).weak_type):
@@ -42,8 +44,7 @@ def from_host(
     dtype = np.dtype(default if dtype is None else dtype)
     check_fits(host, dtype)
     host = np.array(host, dtype, copy=copy, order="C")
-    wide = dtype != jax.dtypes.canonicalize_dtype(dtype)
-    with jax.enable_x64(wide or jax.enable_x64.value):
+    with x64_if(dtype != jax.dtypes.canonicalize_dtype(dtype)):
         if sharding is None or sharding.is_fully_addressable:
             return jax.device_put(host, sharding)
         return jax.make_array_from_callback(host.shape, sharding, lambda index: host[index])
@@ -75,9 +76,31 @@ def is_inexact(x: Any) -> bool:
     return _is_inexact_type(x.dtype)
 
 
+def is_floating_array(x: Any) -> bool:
+    return is_numeric(x) and is_inexact(x)
+
+
+def is_key(x: Any) -> bool:
+    """Whether an array or handle holds JAX's random keys."""
+    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
 def is_wide(x: Any) -> bool:
     """Whether `x` is of a floating type that JAX handles fully only while x64 is on."""
     return getattr(x, "dtype", None) in _WIDE
+
+
+def x64_if(needed: bool) -> AbstractContextManager[None]:
+    """A block in which JAX's x64 setting is on if `needed`, and otherwise as it was."""
+    return jax.enable_x64(needed or jax.enable_x64.value)
+
+
+def unrounded(x: Any) -> Any:
+    """A Python float or a NumPy float64 as a JAX array with all its digits; else `x` itself."""
+    if isinstance(x, jax.Array) or not (isinstance(x, float | complex) or is_wide(x)):
+        return x
+    with x64_if(True):
+        return jnp.array(x)
 
 
 def placement(x: Any) -> Sharding | None:

@@ -1,6 +1,7 @@
 """Gradients with respect to models, Params and plain arrays."""
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from fluxlet.core import frames
-from fluxlet.core.arrays import as_array, is_array, is_inexact, is_numeric, is_wide
+from fluxlet.core.arrays import as_array, is_array, is_floating_array, is_wide, x64_if
 from fluxlet.core.exclusion import LOCK
 from fluxlet.core.frames import Cell, Frame
 from fluxlet.core.grads import Grads, Index, indexed_grads
@@ -16,7 +17,14 @@ from fluxlet.core.handle import Handle
 from fluxlet.core.modes import checked_training, mode
 from fluxlet.core.module import Module
 from fluxlet.core.packing import FLOATS, pack
-from fluxlet.core.parameters import Params, params_among, trainable_visits, under_modules
+from fluxlet.core.parameters import (
+    Params,
+    loose_arrays,
+    params_among,
+    trainable_visits,
+    under_modules,
+)
+from fluxlet.core.strays import BARE_ARRAY, untrained
 from fluxlet.tree import Layout, Visit, first_leaves, walk
 
 
@@ -24,9 +32,10 @@ def gradient(f: Callable[..., Any], wrt: Any, *args: Any, training: bool = True)
     """The gradient of the scalar `f(wrt, *args)` with respect to `wrt`.
 
     If `wrt` holds Params, the result is a `Grads`: frozen Params are absent from it, and the uses
-    of a tie are summed. Otherwise it has the structure of `wrt`, with None for what is not
-    floating. If `wrt` is `fl.params(...)`, then `f(*args)` is called. Layers whose mode is not
-    pinned run in the mode `training`.
+    of a tie are summed. Bare arrays beside them get no gradient, and a warning says so. Otherwise
+    the result has the structure of `wrt`, with None for what is not floating. If `wrt` is
+    `fl.params(...)`, then `f(*args)` is called. Layers whose mode is not pinned run in the mode
+    `training`.
 
     ```pycon
     >>> model = nn.Dense(2, 1)
@@ -38,19 +47,14 @@ def gradient(f: Callable[..., Any], wrt: Any, *args: Any, training: bool = True)
 
     ```
     """
-    return value_and_gradient(f, wrt, *args, training=training)[1]
+    return _value_and_gradient(_GradientFrame(False, training), f, wrt, args)[1]
 
 
 def value_and_gradient(
     f: Callable[..., Any], wrt: Any, *args: Any, has_aux: bool = False, training: bool = True
 ) -> tuple[Any, Any]:
     """`(value, gradient)`; or `((value, aux), gradient)` if `f` returns `(value, aux)`."""
-    visits = trainable_visits(wrt)
-    found = params_among(visits)
-    frame = _GradientFrame(has_aux, checked_training(training))
-    if found or isinstance(wrt, Params | Module):
-        return _for_params(frame, f, wrt, found, args)
-    return _for_arrays(frame, f, wrt, visits, args)
+    return _value_and_gradient(_GradientFrame(has_aux, training), f, wrt, args)
 
 
 def backward(f: Callable[..., Any], wrt: Any, *args: Any) -> jax.Array:
@@ -71,7 +75,7 @@ class _GradientFrame(Frame):
 
     def __init__(self, has_aux: bool, training: bool) -> None:
         super().__init__()
-        self.has_aux, self.training = has_aux, training
+        self.has_aux, self.training = has_aux, checked_training(training)
         self.variables: dict[Cell, Any] = {}
         self.reached: set[Cell] = set()
 
@@ -97,7 +101,7 @@ class _GradientFrame(Frame):
         run = functools.partial(self.run, evaluate)
         value, pull_back, (arrays, written) = jax.vjp(run, point, has_aux=True)
         # Some of JAX's backward rules narrow their constants unless x64 is on.
-        with jax.enable_x64(any(map(is_wide, (value, *point))) or jax.enable_x64.value):
+        with x64_if(any(map(is_wide, (value, *point)))):
             (gradients,) = pull_back(jnp.ones_like(value))
         frames.write(dict(zip(self.written, written, strict=True)))
         assert packing
@@ -122,6 +126,25 @@ class _GradientFrame(Frame):
         if not jnp.issubdtype(value.dtype, jnp.floating):
             raise TypeError(f"A gradient needs f to return a real float; got {value.dtype}.")
         return value, aux
+
+
+def _value_and_gradient(
+    frame: _GradientFrame, f: Callable[..., Any], wrt: Any, args: Sequence[Any]
+) -> tuple[Any, Any]:
+    visits = trainable_visits(wrt)
+    found = params_among(visits)
+    if not (found or isinstance(wrt, Params | Module)):
+        return _for_arrays(frame, f, wrt, visits, args)
+    # In a Module that has Params, a bare array is plainly meant as a constant.
+    left_out = {v.path: BARE_ARRAY for v in loose_arrays(visits)} if found else untrained(wrt)
+    if left_out:
+        lines = "".join(f"\n  {path} is {why}" for path, why in left_out.items())
+        warnings.warn(
+            "The gradient for a model is one Grads, which covers only the Params in its tree. "
+            f"These get no gradient:{lines}",
+            stacklevel=3,
+        )
+    return _for_params(frame, f, wrt, found, args)
 
 
 def _for_params(
@@ -167,7 +190,7 @@ def _for_arrays(
 
 
 def _is_floating(x: Any) -> bool:
-    return isinstance(x, FLOATS) or (is_numeric(x) and is_inexact(x))
+    return isinstance(x, FLOATS) or is_floating_array(x)
 
 
 def _added(old: jax.Array | None, new: jax.Array) -> jax.Array:

@@ -11,7 +11,7 @@ from jax.core import Tracer
 from jax.sharding import Sharding, make_single_device_sharding
 
 from fluxlet.core import frames
-from fluxlet.core.arrays import as_array, from_host, is_inexact, placement, type_text
+from fluxlet.core.arrays import as_array, from_host, is_inexact, is_key, placement, type_text
 from fluxlet.core.exclusion import atomic
 from fluxlet.core.frames import Cell, Revision
 from fluxlet.core.operators import Arithmetic
@@ -124,8 +124,11 @@ class Handle(Cell, Arithmetic):
     def __reduce__(self) -> tuple[Any, ...]:
         value = self.value
         # JAX's own pickling would narrow 64-bit arrays.
-        is_key = jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
-        return _restore, (type(self), value if is_key else np.asarray(value), self._settings())
+        return _restore, (
+            type(self),
+            value if is_key(value) else np.asarray(value),
+            self._settings(),
+        )
 
     def _like(self, array: Any) -> Self:
         """A new handle of this kind, with these settings, around `array`."""

@@ -16,11 +16,6 @@ from fluxlet.tree import walk
 Tree = TypeVar("Tree")
 
 
-def is_training() -> bool:
-    """The automatic mode: true inside a gradient computation."""
-    return automatic_mode.get()
-
-
 @contextmanager
 def mode(training: bool) -> Iterator[None]:
     """Set the automatic mode inside the block."""

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fluxlet.core.arrays import as_array, is_wide
+from fluxlet.core.arrays import as_array, is_wide, unrounded
 
 
 def _unary(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -38,8 +38,8 @@ def _method(name: str) -> Callable[..., Any]:
 
 def _operand(x: Any, beside: Any) -> Any:
     # JAX would round host numbers to 32 bits on their way to meet a 64-bit array.
-    if isinstance(x, float | complex | np.ndarray) and is_wide(beside) and is_wide(np.asarray(x)):
-        return as_array(np.asarray(x), np.result_type(x))
+    if isinstance(x, float | complex | np.ndarray) and is_wide(beside):
+        x = unrounded(x)
     return as_array(x) if isinstance(x, Arithmetic | np.ndarray) else x
 
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlet.core.arrays import as_array, is_inexact, is_numeric
+from fluxlet.core.arrays import as_array, is_floating_array
 from fluxlet.core.handle import Handle, assign
 from fluxlet.core.mapping import current_values, map_leaves
 from fluxlet.core.module import Module
@@ -176,7 +176,3 @@ def _refilled(node: Any, flat: jax.Array, slots: dict[int, Any], kept: dict[Hand
 
 def _params_builder(paths: Sequence[str]) -> Callable[[Sequence[Any]], Params]:
     return lambda members: Params(paths, members)
-
-
-def is_floating_array(x: Any) -> bool:
-    return is_numeric(x) and is_inexact(x)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlet.core import frames
+from fluxlet.core.arrays import is_key
 from fluxlet.core.exclusion import LOCK
 from fluxlet.core.handle import Handle
 from fluxlet.core.param import Buffer
@@ -136,8 +137,7 @@ def using_stream(stream: RandomStream) -> Iterator[None]:
 
 def holds_numbers(handle: Handle) -> bool:
     """Whether maps, casts and counts apply to `handle`: it is not random state."""
-    is_key = jnp.issubdtype(handle.dtype, jax.dtypes.prng_key)
-    return not (is_key or isinstance(handle, RandomStream))
+    return not (is_key(handle) or isinstance(handle, RandomStream))
 
 
 def advanced(state: Any) -> jax.Array:

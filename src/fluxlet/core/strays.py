@@ -3,13 +3,16 @@
 from collections.abc import Iterator
 from typing import Any
 
+from fluxlet.core.arrays import is_floating_array
 from fluxlet.core.handle import Handle
 from fluxlet.core.names import handles
 from fluxlet.core.param import Param
-from fluxlet.core.parameters import is_floating_array, trainable_visits
+from fluxlet.core.parameters import trainable_visits
 from fluxlet.core.watch import Watch
 from fluxlet.tree.nodes import attributes
 from fluxlet.tree.traversal import SCALARS
+
+BARE_ARRAY = "a bare array; hold it in an fl.Param or an fl.Buffer"
 
 
 def untrained(tree: Any) -> dict[str, str]:
@@ -20,7 +23,7 @@ def untrained(tree: Any) -> dict[str, str]:
         if not (visit.first and visit.is_leaf) or type(leaf) in SCALARS or isinstance(leaf, Handle):
             continue
         if is_floating_array(leaf):
-            reasons[visit.path] = "a bare array; hold it in an fl.Param or an fl.Buffer"
+            reasons[visit.path] = BARE_ARRAY
         elif any(param.trainable and param not in known for param in _params_behind(leaf)):
             reasons[visit.path] = (
                 f"a {type(leaf).__name__} that uses Params from outside the tree; keep them in a "

@@ -16,6 +16,7 @@ from fluxlet.core import Names, untrained
 from fluxlet.core.arrays import is_array
 from fluxlet.core.exclusion import LOCK
 from fluxlet.core.parameters import under_modules
+from fluxlet.core.strays import BARE_ARRAY
 from fluxlet.io.atomic import FilePath, replacing
 from fluxlet.io.container import CODES, Container, Entry, bytes_of, encode_header, storage_order
 from fluxlet.io.diagnosis import METADATA
@@ -159,7 +160,7 @@ def _left_out(tree: Any) -> str:
         if is_array(visit.node) and in_module:
             reasons.pop(visit.path, None)
         elif is_array(visit.node):
-            reasons[visit.path] = "a bare array; hold it in an fl.Param or an fl.Buffer"
+            reasons[visit.path] = BARE_ARRAY
         elif isinstance(visit.node, Optimizer):
             reasons[visit.path] = "an Optimizer, whose state only a Trainer's own save method keeps"
     return "".join(f"\n  {path} is {reason}" for path, reason in reasons.items())
@@ -169,7 +170,8 @@ def _check_names(names: Names, *, for_trainer: bool) -> None:
     if not names.handles and not for_trainer:
         raise ValueError(
             "Expected a tree with Params or Buffers, and there is nothing to save in this one. "
-            "Wrap bare arrays in fl.Param or fl.Buffer; a Trainer has its own save method."
+            "Pass the model itself, not its state, or wrap bare arrays in fl.Param or fl.Buffer; "
+            "a Trainer has its own save method."
         )
     for name in names.handles:
         if name == METADATA or (for_trainer and name.startswith(TRAINER_PREFIX)):

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from fluxlet.core import as_array, eagerly, mode
+from fluxlet.core.arrays import x64_if
 from fluxlet.core.frames import Frame
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
@@ -58,7 +59,7 @@ def export(
 
     inputs = _with_any_batch(example)
     wide = any(x.dtype != jax.dtypes.canonicalize_dtype(x.dtype) for x in jax.tree.leaves(inputs))
-    with jax.enable_x64(wide or jax.enable_x64.value):  # Or JAX would narrow such inputs.
+    with x64_if(wide):  # Or JAX would narrow such inputs.
         return jax.export.export(jax.jit(forward), platforms=platforms)(*inputs)
 
 

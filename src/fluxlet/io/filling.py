@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlet.core import Handle, Names, assign, atomic, match_state
-from fluxlet.core.arrays import from_host
+from fluxlet.core.arrays import from_host, is_key
 from fluxlet.io.container import Entry, bytes_of
 from fluxlet.io.ties import Tie, is_view, resolved, ties_of
-from fluxlet.io.transfer import is_key, placed_like, storable
+from fluxlet.io.transfer import placed_like, storable
 
 
 class Source(NamedTuple):

@@ -3,16 +3,11 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from fluxlet.core import Handle
-from fluxlet.core.arrays import from_host
-
-
-def is_key(array: Any) -> bool:
-    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+from fluxlet.core.arrays import from_host, is_key
 
 
 def storable(array: Any) -> jax.Array | np.ndarray:

@@ -10,6 +10,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from fluxlet.core.arrays import is_wide, x64_if
 from fluxlet.ops.native.lowering import (
     has_typed_sharding,
     lower_on_cpu,
@@ -65,7 +66,7 @@ class _Use:
 
     def __call__(self, *arrays: jax.Array) -> Sequence[jax.Array]:
         # Parts of `lax` narrow their constants unless x64 is on.
-        with jax.enable_x64(any(a.dtype == "float64" for a in arrays) or jax.enable_x64.value):
+        with x64_if(any(map(is_wide, arrays))):
             return self.run(self.kernel.portable, *arrays)
 
     def run(self, implementation: Callable[..., Any], *arrays: jax.Array) -> Sequence[jax.Array]:
