@@ -1,7 +1,9 @@
 import dataclasses
 import functools
 import gc
+import pickle
 import random
+import threading
 import types
 import weakref
 
@@ -106,6 +108,72 @@ def test_globals_closures_and_settings_are_watched(monkeypatch):
     model.options.offset = 1.0
     assert compiled(2.0) == 131
     assert "options.offset changed from 0.0 to 1.0" in compiled.reason
+
+
+class Settings:
+    scale = 1.0
+
+
+SHARED = Settings()
+
+
+class Scaled(fl.Module):
+    def by_shared(self, x):
+        return x * SHARED.scale
+
+
+def scaled(settings, x):
+    return x * settings.scale
+
+
+def through_a_helper(settings):
+    return lambda x: scaled(settings, x)
+
+
+@pytest.mark.parametrize(
+    "route",
+    [
+        lambda s: (scaled, s),
+        lambda s: (lambda held, x: scaled(held["s"], x), {"s": s}),
+        lambda s: (through_a_helper(s),),
+        lambda s: (lambda x: x * getattr(s, "scale", 1.0),),
+    ],
+    ids=["argument", "inside an argument", "helper", "getattr"],
+)
+@pytest.mark.parametrize("make", [Settings, lambda: types.SimpleNamespace(scale=1.0)])
+def test_a_plain_object_is_watched_wherever_it_is_handed(route, make):
+    settings = make()
+    f, *args = route(settings)
+    compiled = fl.jit(f)
+    assert compiled(*args, 3.0) == 3
+    settings.scale, settings.unread = 2.0, 0
+    assert compiled(*args, 3.0) == 6
+    settings.unread = 1
+    assert (compiled(*args, 3.0), compiled.compilations) == (6, 2)
+
+
+def test_an_attribute_that_appears_later_is_seen():
+    settings = types.SimpleNamespace()
+    compiled = fl.jit(lambda x: x * getattr(settings, "scale", 1.0))
+    assert compiled(3.0) == 3
+    settings.scale = 2.0
+    assert compiled(3.0) == 6
+
+
+def test_any_method_of_a_model_that_is_passed_is_watched(monkeypatch):
+    compiled, model = fl.jit(lambda model, x: model.by_shared(x)), Scaled()
+    assert compiled(model, 3.0) == 3
+    monkeypatch.setattr(SHARED, "scale", 2.0)
+    assert compiled(model, 3.0) == 6
+
+
+@fl.jit
+def doubled(x):
+    return 2 * x
+
+
+def test_a_model_that_holds_a_decorated_function_pickles():
+    assert pickle.loads(pickle.dumps(Stack(doubled))).layers[0] is doubled
 
 
 def test_what_does_not_matter_compiles_nothing():
@@ -298,6 +366,33 @@ def test_a_host_generator_is_refused(rng):
     model.rng = rng
     with pytest.raises(TypeError, match=r"rng is a .*fl\.next_key"):
         fl.jit(model)(X)
+
+
+@pytest.mark.parametrize(
+    "draw", [lambda: np.random.normal(), lambda: random.random(), np.random.normal, random.random]
+)
+def test_the_global_host_generators_are_refused(draw):
+    with pytest.raises(TypeError, match=r"fl\.next_key"):
+        fl.jit(lambda x: x + draw())(X)
+
+
+@pytest.mark.parametrize(
+    "run", [lambda f: fl.vmap(f)(X), lambda f: fl.scan(lambda c, x: (c, f(x)), None, X)]
+)
+def test_examples_and_iterations_do_not_share_one_host_draw(run):
+    with pytest.raises(TypeError, match=r"drew from numpy\.random"):
+        run(lambda x: x + np.random.normal())
+
+
+def test_draws_in_another_thread_are_not_blamed_on_the_function():
+    loader = threading.Thread(target=np.random.normal)
+
+    def f(x):
+        loader.start()
+        loader.join()
+        return x * np.pi + 0 * jax.random.normal(fl.next_key())
+
+    assert_close(fl.jit(f)(X), X * np.pi)
 
 
 def test_a_numpy_argument_may_be_refilled_as_soon_as_the_call_returns():

@@ -43,6 +43,20 @@ def test_a_compiled_function_can_take_the_argmax_of_float64():
     assert fl.jit(lambda: p.value.argmax())() == 1
 
 
+def test_argmax_and_argmin_of_float64_work_uncompiled():
+    x = fl.f64(np.array([1.0, 1 + 1e-12, 1 - 1e-12]))
+    assert (x.argmax(), x.argmin(), x.argmax().dtype) == (1, 2, np.int32)
+
+
+def test_host_arguments_keep_their_digits_in_a_float64_program_only():
+    scaled, x = fl.jit(lambda p, x, s: p * x * s), np.full(2, 0.1)
+    for _ in range(2):
+        assert scaled(fl.f64(fl.Param(1.0)), x, 0.3).tolist() == [0.1 * 0.3] * 2
+        assert scaled(fl.Param(1.0), x, 0.3).dtype == np.float32
+    slope = fl.gradient(lambda p: scaled(p, x, 0.3).sum(), fl.f64(np.ones(())))
+    assert slope.item() == 2 * 0.1 * 0.3
+
+
 def test_gradients_flow_through_a_cast():
     model = Linear()
     grad = fl.gradient(lambda m: total(fl.bf16(m), fl.bf16(X)), model)["bias"]

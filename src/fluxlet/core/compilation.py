@@ -11,13 +11,15 @@ from jax.errors import ConcretizationTypeError
 
 from fluxlet.core import frames
 from fluxlet.core.arguments import SETTINGS, settings, skim, watch_arguments
-from fluxlet.core.arrays import as_array
+from fluxlet.core.arrays import as_array, is_wide
 from fluxlet.core.exclusion import LOCK
 from fluxlet.core.frames import EAGER, Cell, current_frame, current_trace
 from fluxlet.core.handle import Handle
+from fluxlet.core.host_draws import refusing_global_draws
 from fluxlet.core.module import Module, restored_on_error
 from fluxlet.core.packing import FLOATS, Packing, call_packed, packed_visits
-from fluxlet.core.program import STALE, Binding, Program
+from fluxlet.core.param import Param
+from fluxlet.core.program import STALE, Binding, Program, prepared
 from fluxlet.core.reasons import reason
 from fluxlet.core.staging import Staged, stage, type_of
 from fluxlet.core.transformed import Transformed
@@ -98,7 +100,7 @@ class Jit(Transformed):
 
     def _rebind(self, key: tuple[Any, ...], request: "_Request", arrays: list[Any]) -> Any:
         binding = self._find(request)
-        binding.compile(arrays)
+        binding.program.compile(binding.cells, arrays)
         if binding.reusable:
             # The key knows a Module only by its id, so the binding must not outlive it.
             forget = functools.partial(_forget, weakref.ref(self), key)
@@ -117,11 +119,12 @@ class Jit(Transformed):
 
     def _trace(self, request: "_Request", watch: Watch, forms: dict[Any, list[Program]]) -> Binding:
         self.reason = reason(*self._latest, watch) if self._latest else "the first call"
+        widens = request.is_in_float64(watch)
         with restored_on_error(member for member in watch.members if isinstance(member, Module)):
-            staged = request.trace()
+            staged = request.trace(widens)
             after, surroundings, form = request.survey()
             _refuse_leaks(watch, after)
-        program = Program(staged, after, self._name)
+        program = Program(staged, after, self._name, widens=widens)
         binding = None if _edits_modules(watch, after) else program.bind(after)
         self._latest = (after if binding else watch).tokens, program
         self._count()
@@ -168,15 +171,24 @@ class _Request:
             watch.add_token(name, token_of(value))
         watch.add("the random stream", stream)
         watch_arguments(watch, self.visits, self.taken)
+        watch.complete()
         watch.refuse_generators()
         return watch, tuple(watch.tokens[:count]), tuple(watch.tokens[count:])
 
     def call(self, arrays: list[Any]) -> Any:
         return call_packed(self.f, Packing(self.visits, self.taken), arrays)
 
-    def trace(self) -> Staged:
+    def is_in_float64(self, watch: Watch) -> bool:
+        """Whether a Param within reach, or a JAX array among the arguments, is float64."""
+        weights = (member._stored() for member in watch.members if isinstance(member, Param))
+        return any(isinstance(x, jax.Array) and is_wide(x) for x in (*weights, *self.arrays))
+
+    def trace(self, widens: bool) -> Staged:
         try:
-            return stage(self.call, list(map(type_of, self.arrays)))
+            with refusing_global_draws(self.f, self.visits[0].node) as suspects:
+                staged = stage(self.call, list(map(type_of, prepared(self.arrays, widens))))
+                suspects += (getattr(x, name, None) if name else x for x, name in staged.noted)
+            return staged
         except ConcretizationTypeError as error:
             error.add_note(
                 "Under fl.jit, arrays, handles and Python floats are traced, so Python cannot "

@@ -11,6 +11,7 @@ from fluxlet.core import frames
 from fluxlet.core.arrays import as_array, is_array, type_text
 from fluxlet.core.frames import Cell
 from fluxlet.core.handle import Handle
+from fluxlet.core.host_draws import refusing_global_draws
 from fluxlet.core.module import is_reference
 from fluxlet.core.names import sliced_handles
 from fluxlet.core.packing import NUMBERS, call_packed, pack
@@ -43,7 +44,8 @@ def scan(
 
     ```
     """
-    body = _ScanBody(f, init, xs)
+    with refusing_global_draws(f, init, xs):
+        body = _ScanBody(f, init, xs)
     staged, stacked = body.staged, body.stacked
     carried = [cell for cell in staged.writes if cell not in stacked]
     restacked = [cell for cell in staged.writes if cell in stacked]

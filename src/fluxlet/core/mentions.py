@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import itertools
 import sys
 from collections.abc import Iterator
 from types import CodeType, FunctionType
@@ -9,6 +10,7 @@ from typing import Any
 
 _LIBRARIES = sys.stdlib_module_names | {"jax", "jaxlib", "numpy", "scipy", "optax", "torch"}
 _OURS = __name__.partition(".")[0]
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 
 
 def is_library(module_name: Any) -> bool:
@@ -29,14 +31,32 @@ def users_classes(cls: type) -> list[type]:
 @functools.lru_cache(maxsize=4096)
 def globals_read(code: CodeType) -> tuple[str, ...]:
     """The global names that `code`, or a function inside it, reads."""
-    loads = (step for inner in _nested(code) for step in dis.get_instructions(inner))
-    return tuple({step.argval: None for step in loads if step.opname == "LOAD_GLOBAL"})
+    return tuple({step.argval: None for step in _steps(code) if step.opname == "LOAD_GLOBAL"})
+
+
+@functools.lru_cache(maxsize=4096)
+def attributes_read(code: CodeType) -> frozenset[str]:
+    """The attributes that `code` reads, of whatever object."""
+    dotted = (step.argval for step in _steps(code) if step.opname in _ATTRIBUTE_LOADS)
+    return frozenset([*dotted, *_quoted_attributes(code)])
+
+
+@functools.lru_cache(maxsize=4096)
+def variables_before(code: CodeType, attribute: str) -> frozenset[str]:
+    """Each `name` for which `code` reads `name.attribute`."""
+    pairs = itertools.pairwise(_steps(code))
+    return frozenset(
+        first.argval
+        for first, second in pairs
+        if second.opname in _ATTRIBUTE_LOADS and second.argval == attribute
+    )
 
 
 @functools.lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> frozenset[str]:
     """Every name in `code` that might be an attribute's."""
-    return frozenset(name for inner in _nested(code) for name in inner.co_names)
+    names = (name for inner in _nested(code) for name in inner.co_names)
+    return frozenset([*names, *_quoted_attributes(code)])
 
 
 @functools.lru_cache(maxsize=4096)
@@ -61,6 +81,17 @@ def function_in(member: Any) -> FunctionType | None:
     if callable(member) and (wrapped := getattr(member, "__dict__", {}).get("__wrapped__")):
         return function_in(wrapped)
     return member if isinstance(member, FunctionType) else None
+
+
+def _quoted_attributes(code: CodeType) -> Iterator[str]:
+    for inner in _nested(code):
+        if {"getattr", "hasattr", "vars", "__dict__"}.intersection(inner.co_names):
+            yield from (constant for constant in inner.co_consts if isinstance(constant, str))
+
+
+def _steps(code: CodeType) -> Iterator[dis.Instruction]:
+    steps = (step for inner in _nested(code) for step in dis.get_instructions(inner))
+    return (step for step in steps if step.opname != "EXTENDED_ARG")
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:

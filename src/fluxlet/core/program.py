@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from fluxlet.core import frames
-from fluxlet.core.arrays import placement, private_copy
+from fluxlet.core.arrays import placement, private_copy, unrounded, x64_if
 from fluxlet.core.exclusion import LOCK, atomic
 from fluxlet.core.frames import Cell, Revision, array_signature
 from fluxlet.core.randomness import PROCESS_STREAM
@@ -24,10 +24,12 @@ class Program:
 
     If the watch reaches all that the function touched, the program serves any tree of the same
     structure, and holds no handle. Otherwise it is anchored to the handles that it was traced with.
+    One that `widens` takes Python's and NumPy's floats as float64.
     """
 
-    def __init__(self, staged: Staged, watch: Watch, name: str) -> None:
+    def __init__(self, staged: Staged, watch: Watch, name: str, *, widens: bool) -> None:
         self.pure, self.packing, self.name = staged.pure, staged.packing, name
+        self.widens = widens
         cells, self.assumed = list(staged.assumed), list(staged.assumed.values())
         numbers = {cell: number for number, cell in enumerate(cells)}
         self.reads = [numbers[cell] for cell in staged.reads]
@@ -73,6 +75,7 @@ class Program:
                 watch.add_attribute(holder, name)
             else:
                 watch.add(type(holder).__name__, holder)
+        watch.complete()
         watch.refuse_generators()
         return watch
 
@@ -82,7 +85,14 @@ class Program:
     @functools.cached_property
     def inner(self) -> Callable[..., Any]:
         """The program as a function that other transforms can trace."""
-        return jax.jit(self.pure)
+        return self._taking_arguments(jax.jit(self.pure), 0)
+
+    def compile(self, cells: Sequence[Cell], arguments: list[Any]) -> None:
+        if self.executable is None:
+            # Only a function that JAX compiles itself can trace a NaN back.
+            debugging = jax.debug_nans.value
+            function = self.jitted(cells) if debugging else self.lower(cells, arguments).compile()
+            self.executable = self._taking_arguments(function, 2)
 
     def jitted(self, cells: Sequence[Cell]) -> Any:
         """The donating JAX function, under which written arrays stay where they are in `cells`."""
@@ -100,10 +110,16 @@ class Program:
 
     def lower(self, cells: Sequence[Cell], arguments: list[Any], platforms: Any = None) -> Any:
         inputs = ([cells[n]._stored() for n in group] for group in (self.donated, self.kept))
-        traced = self.jitted(cells).trace(*inputs, arguments)
+        traced = self.jitted(cells).trace(*inputs, prepared(arguments, self.widens))
         # Some of JAX's lowering rules, such as argmax's, fail on float64 unless x64 is on.
-        with jax.enable_x64(self.pure.is_wide or jax.enable_x64.value):
+        with x64_if(self.pure.is_wide):
             return traced.lower(lowering_platforms=platforms)
+
+    def _taking_arguments(self, function: Callable[..., Any], place: int) -> Callable[..., Any]:
+        def widening(*inputs: Any) -> Any:
+            return function(*inputs[:place], prepared(inputs[place], True), *inputs[place + 1 :])
+
+        return widening if self.widens else function
 
     def _plan_donation(self, process_stream: int | None) -> None:
         types = dict(zip(self.writes, self.pure.written_types, strict=True))
@@ -133,13 +149,6 @@ class Binding:
         self._stored = [cells[number] for number in program.stored]
         self._revision = -1
         self.reusable = True
-
-    def compile(self, arguments: list[Any]) -> None:
-        program = self.program
-        if program.executable is None and jax.debug_nans.value:
-            program.executable = program.jitted(self.cells)  # Only this can trace a NaN back.
-        elif program.executable is None:
-            program.executable = program.lower(self.cells, arguments).compile()
 
     def run(self, arguments: list[Any]) -> Any:
         """Dispatch the executable and store what it wrote, as one indivisible act."""
@@ -190,6 +199,11 @@ class Binding:
             program.changes_signatures = list(map(array_signature, written)) != before
         if program.changes_signatures:
             Revision.advance()
+
+
+def prepared(arguments: list[Any], widens: bool) -> list[Any]:
+    """The arguments as a program takes them."""
+    return list(map(unrounded, arguments)) if widens else arguments
 
 
 def _reclaimed(cell: Cell) -> jax.Array:

@@ -1,6 +1,7 @@
 """What the functions that `fl.jit`, `fl.vmap` and `fl.remat` return have in common."""
 
 import functools
+import sys
 import types
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -23,7 +24,10 @@ class Transformed:
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        name = getattr(self, "__qualname__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name  # As a decorator, this has taken the name by which its function is pickled.
         return _rebuilt, (type(self), self.options, [self.function])
 
     def __repr__(self) -> str:

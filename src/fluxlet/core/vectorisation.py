@@ -8,6 +8,7 @@ import jax
 from fluxlet.core import frames
 from fluxlet.core.arrays import as_array
 from fluxlet.core.frames import Cell, Frame
+from fluxlet.core.host_draws import refusing_global_draws
 from fluxlet.core.module import is_reference
 from fluxlet.core.names import sliced_handles
 from fluxlet.core.packing import NUMBERS, Packing, call_packed, packed_visits
@@ -53,7 +54,8 @@ class Vmap(Transformed):
 
         def call(slices: Iterator[Any]) -> Any:
             arrays = [x if axis is None else next(slices) for x, axis in mapped]
-            return call_packed(self.function, packing, arrays)
+            with refusing_global_draws(self.function, args, kwargs):
+                return call_packed(self.function, packing, arrays)
 
         return frame.map(call, batched, options["out_axes"], options["axis_size"])
 

@@ -10,7 +10,7 @@ import functools
 import random
 import weakref
 from collections.abc import Hashable, Iterable
-from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ from fluxlet.core.module import Module, is_reference
 from fluxlet.core.param import Param
 from fluxlet.core.printing import value_text
 from fluxlet.core.snapshot import Snapshot
-from fluxlet.tree.nodes import Parts, slot_names, split
+from fluxlet.tree.nodes import Parts, isleaf, slot_names, split
 from fluxlet.tree.traversal import SCALARS
 
 HOST_GENERATORS = (
@@ -81,6 +81,7 @@ class Watch:
         members: The cells and Modules reached, in order.
         traced: By position, the handles made under a trace and the tracers that Modules hold.
         generators: By position, the NumPy and `random` generators.
+        random_modules: Which of `numpy.random` and `random` the code names.
     """
 
     def __init__(self) -> None:
@@ -88,26 +89,32 @@ class Watch:
         self.members: list[Any] = []
         self.traced: dict[int, Any] = {}
         self.generators: dict[int, Any] = {}
+        self.random_modules: set[ModuleType] = set()
         self.snapshot = Snapshot()
         self.origins: list[tuple[int, Any]] = []
         self._in_module: list[bool] = []
         self._positions: dict[int, int] = {}
         self._alive: list[Any] = []
         self._looked_up: dict[int, frozenset[str]] = {}
+        self._holders: dict[int, Any] = {}
+        self._attributes_read: set[str] = set()
 
     def add(self, label: str, root: Any, *, exchangeable: bool = False) -> None:
         """Record `root`. If it is `exchangeable`, other handles in its places give equal tokens."""
-        pending = [(root, -1, label, _NO_NAMES, False)]
-        while pending:
-            x, parent, key, names, in_module = pending.pop()
-            position = len(self.tokens)
-            self.origins.append((parent, key))
-            self._in_module.append(in_module)
-            if type(x) in SCALARS:
-                self.tokens.append(token_of(x))
-                continue
-            children, names, in_module = self._record(x, position, names, exchangeable)
-            pending += [(child, position, key, names, in_module) for key, child in children][::-1]
+        self._follow([(root, -1, label, _NO_NAMES, False)], exchangeable)
+
+    def complete(self) -> None:
+        """Record, of every plain object and class reached, the attributes that any code reads.
+
+        An object may be handed to any function, so this comes after the last `add`.
+        """
+        count = -1
+        while count != len(self.tokens):
+            count, names = len(self.tokens), frozenset(self._attributes_read)
+            for holder in list(self._holders.values()):
+                children, inner = self._named_attributes(holder, names)
+                position = self._positions[id(holder)]
+                self._follow([(x, position, key, inner, False) for key, x in children], False)
 
     def add_attribute(self, holder: Any, name: str) -> None:
         """Record whatever the attribute `name` of `holder` is."""
@@ -136,6 +143,18 @@ class Watch:
         """The tokens of Modules and their attributes, wherever in the list those come."""
         pairs = zip(self.tokens, self._in_module, strict=True)
         return [token for token, inside in pairs if inside and token[0] != "again"]
+
+    def _follow(self, pending: list[Any], exchangeable: bool) -> None:
+        while pending:
+            x, parent, key, names, in_module = pending.pop()
+            position = len(self.tokens)
+            self.origins.append((parent, key))
+            self._in_module.append(in_module)
+            if type(x) in SCALARS:
+                self.tokens.append(token_of(x))
+                continue
+            children, names, in_module = self._record(x, position, names, exchangeable)
+            pending += [(child, position, key, names, in_module) for key, child in children][::-1]
 
     def _record(
         self, x: Any, position: int, names: frozenset[str], exchangeable: bool
@@ -207,8 +226,11 @@ class Watch:
         if isinstance(x, np.ndarray) and is_array(x) and x.nbytes <= _COMPARED_BYTES:
             self.tokens.append((np.ndarray, (x.shape, x.dtype, self.snapshot.contents(x))))
             return (), names
-        if isinstance(x, HOST_GENERATORS):
-            self.generators[position] = x
+        owner = x.__self__ if isinstance(x, BuiltinMethodType) else x
+        if isinstance(owner, HOST_GENERATORS):
+            self.generators[position] = owner
+        if x is np.random or x is random:
+            self.random_modules.add(x)
         if isinstance(x, Tracer) and self._in_module[position]:
             self.traced[position] = x
         self.tokens.append(token_of(x))
@@ -228,6 +250,10 @@ class Watch:
             captured.append((name, value))
         if mentions.is_users(home):
             captured += self._entries(f.__globals__, mentions.globals_read(f.__code__))
+            self._attributes_read |= mentions.attributes_read(f.__code__)
+            owners = mentions.variables_before(f.__code__, "random")
+            if any(value is np and name in owners for name, value in captured):
+                self.random_modules.add(np.random)
         return captured
 
     def _named_attributes(self, x: Any, names: frozenset[str]) -> tuple[Children, frozenset[str]]:
@@ -236,9 +262,11 @@ class Watch:
             holders = [vars(x)] if mentions.is_users(x.__name__) else []
         elif isinstance(x, type):
             holders = [vars(base) for base in mentions.users_classes(x)]  # type: ignore[misc]
-        elif isinstance(x, SimpleNamespace | argparse.Namespace):
-            holders = [vars(x)]
-        elif mentions.is_users(type(x).__module__) and not is_array(x):
+            if holders:
+                self._holders[id(x)] = x
+        elif isinstance(x, SimpleNamespace | argparse.Namespace) or (
+            mentions.is_users(type(x).__module__) and not is_array(x)
+        ):
             return self._instance_attributes(x, mentions.with_methods(type(x), names))  # type: ignore[arg-type]
         else:
             return (), names
@@ -251,8 +279,11 @@ class Watch:
     ) -> tuple[Children, frozenset[str]]:
         fresh = self._fresh(x, names)
         entries: list[tuple[Any, Any]] = [("class", type(x))] if fresh else []
-        if split(x) is None:
+        if isleaf(x):
             own = getattr(x, "__dict__", {})
+            if id(x) not in self._holders:
+                self._holders[id(x)] = x
+                self.snapshot.add(own.keys())  # It may gain an attribute that the code asks for.
             entries += self._entries(own, [n for n in fresh if n in own or hasattr(type(x), n)])
             for name in sorted(set(slot_names(x.__class__)).intersection(fresh)):
                 entries.append((name, self.snapshot.get(functools.partial(getattr, x, name, None))))

@@ -1,12 +1,16 @@
 """Copies of a tree in another floating-point precision."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.interpreters import mlir
 
 from fluxlet.core import as_array
-from fluxlet.core.arrays import from_host
+from fluxlet.core.arrays import from_host, is_wide, x64_if
 from fluxlet.placement.conversion import converted
 
 Tree = TypeVar("Tree")
@@ -40,6 +44,7 @@ def f32(tree: Tree) -> Tree:
 
 def f64(tree: Tree) -> Tree:
     """A copy of `tree` with its floating arrays in float64. It needs no JAX setting."""
+    _mend_argmax()
     return _cast(tree, jnp.float64)
 
 
@@ -60,3 +65,18 @@ def _cast(tree: Any, precision: Any) -> Any:
         return in_precision(array, full if getattr(handle, "full_precision", False) else dtype)
 
     return converted(tree, cast)
+
+
+@functools.cache
+def _mend_argmax() -> None:
+    """Let JAX compile argmax and argmin of float64, which it refuses while x64 is off."""
+    # JAX has no public way to wrap a rule. Without this table, the two work only under fl.jit.
+    rules = getattr(mlir, "_lowerings", {})
+    for primitive in rules.keys() & {jax.lax.argmax_p, jax.lax.argmin_p}:
+        mended = functools.partial(_lower_in_x64, rules[primitive].rule)
+        mlir.register_lowering(primitive, mended, inline=rules[primitive].inline)
+
+
+def _lower_in_x64(rule: Callable[..., Any], context: Any, *args: Any, **options: Any) -> Any:
+    with x64_if(is_wide(context.avals_in[0])):
+        return rule(context, *args, **options)
