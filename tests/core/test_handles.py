@@ -113,6 +113,17 @@ def test_in_place_operators_do_not_drop_the_handle():
     assert isinstance(model.weight, fl.Param)
 
 
+def test_assignment_does_not_drop_the_handle():
+    model = Linear()
+    model.mean = mean = fl.Buffer(0.0)
+    with pytest.raises(TypeError, match=r"\.mean\.set_value"):
+        model.mean = 0.9 * model.mean + 0.1
+    with pytest.raises(TypeError, match=r"\.bias\.set_value"):
+        model.bias = np.zeros(3)
+    model.bias, model.weight = None, fl.Param(X)
+    assert (model.mean is mean, list(fl.state(model))) == (True, ["weight", "mean"])
+
+
 def test_grad_slots():
     p, unused = fl.Param([1.0, 2.0]), fl.Param(1.0)
     for _ in range(2):

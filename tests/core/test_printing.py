@@ -61,6 +61,23 @@ def convnet():
     return nn.Chain(nn.Conv((3, 3), ..., 4), nn.BatchNorm(...), nn.flatten, nn.Dense(..., 10))
 
 
+def test_habits_from_pytorch_are_pointed_to_their_counterparts():
+    class Net(fl.Module):
+        def forward(self, x):
+            return x
+
+        @property
+        def width(self):
+            return self.missing
+
+    with pytest.raises(TypeError, match="rename its `forward` to `__call__`"):
+        Net()(1.0)
+    with pytest.raises(AttributeError, match=r"no attribute 'parameters'\. Use fl\.params"):
+        Net().parameters()
+    with pytest.raises(AttributeError, match=r"no attribute 'missing'$"):
+        _ = Net().width
+
+
 def test_autosize_fills_in_sizes_and_runs_nothing():
     model = fl.trainmode(convnet())
     for use in (fl.params, fl.state, lambda m: m(X), lambda m: fl.output_shape(m, (1, 8, 8, 1))):

@@ -4,9 +4,11 @@ import contextvars
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 from fluxlet.core import frames
+from fluxlet.core.arrays import is_array
 from fluxlet.core.handle import Handle
 from fluxlet.tree import walk
 from fluxlet.tree.nodes import register_splitter, split_object
@@ -17,6 +19,19 @@ automatic_mode = contextvars.ContextVar("training", default=False)
 Observer = Callable[["Module", Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 observer = contextvars.ContextVar[Observer | None]("observer", default=None)
 """Makes every call of a Module in its place, while shapes are being worked out."""
+
+_FROM_PYTORCH = {
+    "parameters": "fl.params(model)",
+    "named_parameters": "fl.params(model).items()",
+    "state_dict": "fl.state(model)",
+    "load_state_dict": "fl.load_state(model, mapping), or fl.load_torch for PyTorch's",
+    "train": "fl.trainmode(model); without it, a model is in train mode inside a gradient",
+    "eval": "fl.testmode(model); without it, a model is in test mode outside a gradient",
+    "to": "fl.to_device(model, device), or fl.f16 and the like",
+    "cuda": "fl.gpu(model)",
+    "requires_grad_": "fl.freeze(model) or fl.unfreeze(model)",
+    "register_buffer": "an attribute that holds an fl.Buffer(array)",
+}
 
 
 class Module:
@@ -42,10 +57,32 @@ class Module:
 
         def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
+    else:
+
+        def __getattr__(self, name: str) -> Any:
+            try:
+                return object.__getattribute__(self, name)
+            except AttributeError as error:
+                if error.name == name and name in _FROM_PYTORCH:
+                    error.args = (f"{error}. Use {_FROM_PYTORCH[name]}.",)
+                raise
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            old = vars(self).get(name)
+            if isinstance(old, Handle) and is_array(value):
+                raise TypeError(
+                    f"{type(self).__name__}.{name} is {old!r}, and a bare array in its place would "
+                    f"be neither trained nor saved. Write .{name}.set_value(array), or assign a "
+                    "new fl.Param or fl.Buffer."
+                )
+            super().__setattr__(name, value)
+
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if "__call__" in vars(cls):
             cls.__call__ = _supervised(vars(cls)["__call__"])  # type: ignore[method-assign]
+        elif isinstance(vars(cls).get("forward"), FunctionType) and "__call__" not in dir(cls):
+            cls.__call__ = _refuse_forward  # type: ignore[method-assign]
 
     @property
     def training(self) -> bool:
@@ -123,6 +160,10 @@ def unsized_error(subject: str) -> ValueError:
     return ValueError(
         f"{subject} has an input size written as `...`; call fl.autosize(model, input_shape) first."
     )
+
+
+def _refuse_forward(self: Module, *args: Any, **kwargs: Any) -> Any:
+    raise TypeError(f"{type(self).__name__} is not callable: rename its `forward` to `__call__`.")
 
 
 def _trainable_names(module: Module) -> Iterable[str] | None:
