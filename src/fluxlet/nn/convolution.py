@@ -10,7 +10,8 @@ from fluxlet.nn._layer import Fusing, Init, activated
 from fluxlet.nn.init import glorot_uniform
 from fluxlet.ops.activations import Activation
 from fluxlet.ops.convolution import conv_bias_act, conv_transpose
-from fluxlet.ops.geometry import Padding, Sizes, checked_padding, per_axis
+from fluxlet.ops.geometry import Padding, Sizes, checked_output_padding, checked_padding, per_axis
+from fluxlet.ops.native.conv_problem import check_algorithm
 
 
 class _Convolution(Fusing):
@@ -32,8 +33,9 @@ class _Convolution(Fusing):
         self.stride, self.padding = options["stride"], options["padding"]
         self.dilation, self.groups = options["dilation"], options["groups"]
         self.flip, self.algorithm = options["flip"], options["algorithm"]
-        per_axis(self.stride, len(self.kernel), "stride")
-        per_axis(self.dilation, len(self.kernel), "dilation")
+        stride = per_axis(self.stride, len(self.kernel), "stride")
+        dilation = per_axis(self.dilation, len(self.kernel), "dilation")
+        check_algorithm(self.algorithm, self.kernel, stride, dilation)
         checked_padding(self.padding, len(self.kernel))
         self._build_or_wait(self.in_channels, init=init, bias=bias)
 
@@ -152,6 +154,8 @@ class ConvTranspose(_Convolution):
         algorithm: str = "auto",
         init: Init = glorot_uniform,
     ) -> None:
+        rank = len(checked_window(self, "kernel", kernel))
+        checked_output_padding(output_padding, rank, stride, dilation)
         self.output_padding = output_padding
         geometry = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
         options = {"flip": flip, "algorithm": algorithm, "bias": bias, "init": init}

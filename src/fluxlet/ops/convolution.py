@@ -105,8 +105,8 @@ def conv_transpose(
     _check_channels(x.shape, w.shape, groups)
     *kernel, inputs, outputs = w.shape
     window = Window.producing(x.shape[1:-1], kernel, stride, dilation, padding, output_padding)
+    check_algorithm(algorithm, *window.steps)
     problem = Convolution(window, outputs, x.shape[-1], groups, bool(flip), algorithm)
-    check_algorithm(problem)
     turned = jnp.swapaxes(w.reshape(*kernel, inputs, groups, outputs // groups), -1, -3)
     return _scaled(alpha, data_gradient(x, turned.reshape(problem.w_shape), problem))
 
@@ -178,9 +178,8 @@ def _problem(
 ) -> Convolution:
     _check_channels(x_shape, w_shape, groups)
     window = Window.over(x_shape[1:-1], w_shape[:-2], stride, dilation, padding)
-    problem = Convolution(window, x_shape[-1], w_shape[-1], groups, bool(flip), algorithm)
-    check_algorithm(problem)
-    return problem
+    check_algorithm(algorithm, *window.steps)
+    return Convolution(window, x_shape[-1], w_shape[-1], groups, bool(flip), algorithm)
 
 
 def _check_channels(x_shape: tuple[int, ...], w_shape: tuple[int, ...], groups: int) -> None:

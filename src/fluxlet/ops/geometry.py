@@ -68,7 +68,7 @@ class Window:
         """The window with outputs of `sizes`, whose input a transposed convolution returns."""
         rank = len(sizes)
         steps = list(_steps(rank, kernel, stride, dilation))
-        extras = per_axis(output_padding, rank, "output_padding", minimum=0)
+        extras = checked_output_padding(output_padding, rank, stride, dilation)
         checked = checked_padding(padding, rank)
         if isinstance(checked, str):
             checked = tuple(_named_transposed_pair(checked, *s) for s in steps)
@@ -81,6 +81,11 @@ class Window:
     def each(self, name: str) -> tuple[int, ...]:
         """One attribute of every axis."""
         return tuple(getattr(axis, name) for axis in self.axes)
+
+    @property
+    def steps(self) -> tuple[tuple[int, ...], ...]:
+        """The kernel, the stride and the dilation."""
+        return tuple(map(self.each, ("kernel", "stride", "dilation")))
 
     @property
     def padding(self) -> Pairs:
@@ -113,6 +118,18 @@ def checked_padding(padding: Any, rank: int) -> str | Pairs:
         )
     pairs = (per_axis(entry, 2, "padding", minimum=0) for entry in entries)
     return tuple((before, after) for before, after in pairs)
+
+
+def checked_output_padding(extra: Any, rank: int, stride: Any, dilation: Any) -> tuple[int, ...]:
+    """A transposed convolution's `output_padding`, as one int for each axis."""
+    extras = per_axis(extra, rank, "output_padding", minimum=0)
+    limits = map(max, per_axis(stride, rank, "stride"), per_axis(dilation, rank, "dilation"))
+    if any(size >= limit for size, limit in zip(extras, limits, strict=True)):
+        raise ValueError(
+            f"output_padding must be smaller than the stride or the dilation, but got {extra} "
+            f"with stride {stride} and dilation {dilation}"
+        )
+    return extras
 
 
 def _is_int(value: Any) -> bool:
@@ -152,11 +169,6 @@ def _named_transposed_pair(name: str, kernel: int, stride: int, dilation: int) -
 def _axis_producing(
     size: int, kernel: int, stride: int, dilation: int, before: int, after: int, extra: int
 ) -> Axis:
-    if extra >= max(stride, dilation):
-        raise ValueError(
-            f"output_padding must be smaller than the stride or the dilation, but got {extra} "
-            f"with stride {stride} and dilation {dilation}"
-        )
     whole = (size - 1) * stride + _extent(kernel, dilation) - before - after + extra
     # Less than a stride of extra input adds no output, and cuDNN likes its padding symmetric.
     return Axis(whole, kernel, stride, dilation, before, after if extra < stride else after - extra)

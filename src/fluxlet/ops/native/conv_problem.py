@@ -14,6 +14,8 @@ Pass = Literal["y", "dx", "dw"]
 
 ALGORITHMS = ("auto", "search", "winograd", "direct", "xla")
 
+_Ints = tuple[int, ...]
+
 
 @dataclasses.dataclass(frozen=True)
 class Convolution:
@@ -49,15 +51,18 @@ class Convolution:
 
     @property
     def suits_winograd(self) -> bool:
-        last_two = [(axis.kernel, axis.dilation) for axis in self.window.axes[-2:]]
-        return self.has_unit_stride and last_two == [(3, 1), (3, 1)]
+        return _suits_winograd(*self.window.steps)
 
 
-def check_algorithm(conv: Convolution) -> None:
-    if conv.algorithm not in ALGORITHMS:
-        raise ValueError(f"algorithm must be one of {ALGORITHMS}, but got {conv.algorithm!r}")
-    if conv.algorithm == "winograd" and not conv.suits_winograd:
-        kernel, stride, dilation = map(conv.window.each, ("kernel", "stride", "dilation"))
+def _suits_winograd(kernel: _Ints, stride: _Ints, dilation: _Ints) -> bool:
+    return set(stride) == {1} and kernel[-2:] == (3, 3) and dilation[-2:] == (1, 1)
+
+
+def check_algorithm(algorithm: str, kernel: _Ints, stride: _Ints, dilation: _Ints) -> None:
+    """Raises unless `algorithm` exists and serves such a filter, whatever the input's size."""
+    if algorithm not in ALGORITHMS:
+        raise ValueError(f"algorithm must be one of {ALGORITHMS}, but got {algorithm!r}")
+    if algorithm == "winograd" and not _suits_winograd(kernel, stride, dilation):
         raise ValueError(
             'algorithm="winograd" serves only kernels that end in 3x3, with stride and dilation 1, '
             f"but got kernel {kernel}, stride {stride} and dilation {dilation}"
