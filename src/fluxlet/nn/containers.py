@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from fluxlet.core import Module, as_array
 from fluxlet.nn._arguments import checked_callable
 from fluxlet.nn._layer import Parts, can_fuse
+from fluxlet.nn.weight_norm import WeightNorm
 
 AnyLayer = Callable[..., Any]
 
@@ -81,7 +82,9 @@ class _Container(Module):
 class Chain(_Container):
     """Calls each layer on the result of the one before. The first gets all the arguments.
 
-    Index it by position, slice or name. A slice shares its layers with the whole.
+    A keyword that a later layer takes too, such as `mask` or `lengths`, is refused: that layer
+    would run without it. Index a Chain by position, slice or name. A slice shares its layers with
+    the whole.
 
     >>> model = nn.Chain(nn.Dense(4, 8, ops.relu), head=nn.Dense(8, 2))
     >>> model(np.ones((3, 4))).shape, model[:1](np.ones((3, 4))).shape, model.head is model[-1]
@@ -93,6 +96,8 @@ class Chain(_Container):
 
     def __call__(self, x: Any, *args: Any, **options: Any) -> Any:
         layers = collections.deque(self)
+        if options:
+            self._check_only_first_takes(options)
         if layers and (args or options):
             x = layers.popleft()(x, *args, **options)
         while layers:
@@ -100,6 +105,16 @@ class Chain(_Container):
             fused = layers and can_fuse(layer, layers[0])
             x = layer._call_then(x, layers.popleft()) if fused else layer(x)
         return x
+
+    def _check_only_first_takes(self, options: dict[str, Any]) -> None:
+        given = {name for name, value in options.items() if value is not None}
+        for index, layer in enumerate(self):
+            if index and (missed := given & _keywords(layer)):
+                name = min(missed)
+                raise ValueError(
+                    f"Only the first layer gets {name}=, but layer {index} takes it too and would "
+                    f"run without it. Write a loop: for layer in chain: x = layer(x, {name}=...)."
+                )
 
 
 class Parallel(_Container):
@@ -168,6 +183,15 @@ def flatten(x: Any) -> jax.Array:
     if x.ndim == 0:
         raise ValueError("flatten expects a batch, of shape (N, ...); got a scalar.")
     return x.reshape(x.shape[0], math.prod(x.shape[1:]))
+
+
+def _keywords(layer: AnyLayer) -> set[str]:
+    """The names of the options that a Module's call takes, or that the layers in it take."""
+    if isinstance(layer, _Container):
+        return set().union(*map(_keywords, layer))
+    if isinstance(layer, SkipConnection | WeightNorm):
+        return _keywords(layer.layer)
+    return set(inspect.signature(layer).parameters) if isinstance(layer, Module) else set()
 
 
 def _connect(connection: AnyLayer, results: list[Any]) -> Any:
