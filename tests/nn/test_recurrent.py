@@ -62,12 +62,27 @@ def test_a_learnt_state_serves_every_example():
     assert_close(*fl.jit(lambda: (layer(X, start), layer(X, jnp.stack([start.value] * 2))))())
 
 
-def test_an_activation_with_weights_gets_its_gradient():
-    eye = nn.init.identity
-    layer = nn.RNN(1, 1, nn.Scale(1, bias=False), init=eye, hidden_init=eye)
+@pytest.mark.parametrize("closed_over", [False, True])
+def test_an_activation_with_weights_gets_its_gradient(closed_over):
+    eye, scale = nn.init.identity, nn.Scale(1, bias=False)
+    layer = nn.RNN(1, 1, (lambda x: scale(x)) if closed_over else scale, init=eye, hidden_init=eye)
     # The two outputs are a and a * (1 + a), at a scale a of 1.
-    grads = fl.jit(lambda: fl.gradient(lambda m: m(np.ones((1, 2, 1))).sum(), layer))()
-    assert grads["activation.weight"].item() == 4
+    grads = fl.jit(lambda: fl.gradient(lambda _: layer(np.ones((1, 2, 1))).sum(), scale))()
+    assert grads["weight"].item() == 4
+
+
+def test_an_activation_sees_a_change_to_what_it_closes_over():
+    settings = {"gain": 1}
+    layer = nn.RNN(1, 1, lambda x: settings["gain"] * x, init=nn.init.ones)
+    for gain in (2, 3):
+        settings["gain"] = gain
+        assert layer(np.ones((1, 1, 1))).item() == gain
+
+
+@pytest.mark.parametrize(("kind", "gates"), [("RNN", 1), ("GRU", 3), ("LSTM", 4)])
+def test_a_given_weight_decides_the_type_of_the_others(kind, gates):
+    layer = getattr(nn, kind)(1, 1, init=np.ones((1, gates), jnp.bfloat16))
+    assert {param.dtype for param in fl.params(layer)} == {jnp.dtype(jnp.bfloat16)}
 
 
 def test_a_length_out_of_range_is_an_error_or_nan():

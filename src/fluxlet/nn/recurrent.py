@@ -9,10 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fluxlet.core import Module, as_array, scan
+from fluxlet.core import as_array, scan
 from fluxlet.nn._arguments import check_last_axes, checked_callable, checked_size
 from fluxlet.nn._layer import Init, Weighted, parameter
 from fluxlet.nn.init import glorot_uniform, zeros
+from fluxlet.ops import activations
 from fluxlet.ops.activations import Activation, tanh
 from fluxlet.ops.dense import dense
 from fluxlet.ops.indexing import checked_lengths, without_padding
@@ -40,7 +41,8 @@ class _Recurrence(Weighted):
     def _build(self, in_features: int, init: Init, hidden_init: Init, bias: Any) -> None:
         self.in_features, width = in_features, self._GATES * self.hidden
         self._create(init, (in_features, width), bias, (width,))
-        self.hidden_weight = parameter(self, "hidden_init", hidden_init, (self.hidden, width))
+        shape = (self.hidden, width)
+        self.hidden_weight = parameter(self, "hidden_init", hidden_init, shape, self.weight.dtype)
 
     def _run(self, x: jax.Array, state: Any, lengths: jax.Array | None) -> tuple[jax.Array, Any]:
         """Every step's output, and the last state."""
@@ -85,9 +87,10 @@ class _Elman(_Recurrence):
     def _run(self, x: jax.Array, state: Any, lengths: jax.Array | None) -> tuple[jax.Array, Any]:
         inputs = dense(without_padding(x, lengths), self.weight, self.bias)
         h, weight = self._initial(state, x), as_array(self.hidden_weight)
-        if isinstance(self.activation, Module):  # It may read handles, which JAX cannot see.
-            return _unroll(scan, self.activation, inputs, h, weight, lengths)
-        return _cached_unroll(jax.lax.scan, self.activation, inputs, h, weight, lengths)
+        if any(self.activation is own for own in vars(activations).values()):
+            return _cached_unroll(jax.lax.scan, self.activation, inputs, h, weight, lengths)
+        # Any other may read handles or settings, which JAX's cache cannot see.
+        return _unroll(scan, self.activation, inputs, h, weight, lengths)
 
 
 class _LongShortTerm(_Recurrence):
@@ -105,8 +108,9 @@ class _Gated(_Recurrence):
 
     def _build(self, in_features: int, init: Init, hidden_init: Init, bias: Any) -> None:
         super()._build(in_features, init, hidden_init, bias)
-        width = (self._GATES * self.hidden,)
-        self.hidden_bias = None if self.bias is None else parameter(self, "bias", zeros, width)
+        self.hidden_bias = None
+        if self.bias is not None:
+            self.hidden_bias = parameter(self, "bias", zeros, self.bias.shape, self.weight.dtype)
 
     def _run(self, x: jax.Array, state: Any, lengths: jax.Array | None) -> tuple[jax.Array, Any]:
         weights = self.weight, self.hidden_weight, self.bias, self.hidden_bias
