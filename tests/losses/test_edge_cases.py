@@ -97,6 +97,17 @@ def test_accuracy_of_one_logit_reads_its_sign(shape):
     assert jax.jit(losses.accuracy)(logits.reshape(shape), target.reshape(shape)) == 0.5
 
 
+def test_accuracy_does_not_take_classes_for_yes_or_no():
+    predicted, labels = np.array([3, 1]), np.array([5, 2])
+    with pytest.raises(TypeError, match="Leave out the argmax"):
+        losses.accuracy(predicted, labels)
+    with pytest.raises(ValueError, match="got the target 5"):
+        losses.accuracy(np.float32(predicted), labels)
+    compiled = jax.jit(losses.accuracy)
+    assert np.isnan(compiled(np.float32(predicted), labels))
+    assert compiled(np.float32([-3, 1]), np.array([-1, -100])) == 1
+
+
 def test_accuracy_takes_soft_labels_and_never_credits_nan():
     logits, target = np.float32([[0, 1], [np.nan, 0]]), np.float32([[0.2, 0.8], [1, 0]])
     assert jax.jit(losses.accuracy)(logits, target) == 0.5

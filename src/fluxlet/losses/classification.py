@@ -182,17 +182,16 @@ def accuracy(
     """The share of examples whose highest score is the target's class.
 
     It takes the arguments of `cross_entropy`. A prediction of shape `(N,)` or `(..., 1)` with a
-    target of that shape holds one logit for each example, which says "yes" above 0. A prediction
-    with a NaN is never right.
+    target of that shape holds one logit for each example, which says "yes" above 0; its target
+    is 1, and 0 or -1. A prediction with a NaN is never right.
 
     >>> float(losses.accuracy(np.array([[2.0, 1.0], [0.0, 3.0]]), np.array([0, 0])))
     0.5
     """
-    scores, target = widened(prediction), as_array(target)
+    prediction, target = as_array(prediction), as_array(target)
+    scores = widened(prediction)
     if scores.shape[-1:] == (1,) or (scores.ndim == 1 and target.ndim == 1):
-        scores, target = paired("accuracy", scores, target)
-        correct = jnp.where(target > 0.5, scores > 0, scores <= 0).astype(scores.dtype)
-        counted = jnp.full(target.shape, True) if ignore_index is None else target != ignore_index
+        correct, counted = _has_right_sign(prediction, target, ignore_index)
     elif _is_soft(scores, target):
         best = _first_maximum(widened(target))
         correct, counted = _is_best(scores, best), jnp.full(best.shape, True)
@@ -200,6 +199,27 @@ def accuracy(
         labels, counted = _labels("accuracy", scores, target, ignore_index)
         correct = _is_best(scores, labels)
     return reduced(jnp.where(counted, correct, 0), reduction, counted.astype(scores.dtype))
+
+
+def _has_right_sign(
+    logits: jax.Array, target: jax.Array, ignore_index: int | None
+) -> tuple[jax.Array, jax.Array]:
+    """1 or 0 for each yes-or-no target, or NaN for any other; and which of them count."""
+    if jnp.issubdtype(logits.dtype, jnp.integer):
+        raise TypeError(
+            f"accuracy expects scores, not predicted classes; got {logits.dtype} of shape "
+            f"{logits.shape}. Leave out the argmax."
+        )
+    logits, target = paired("accuracy", logits, target)
+    counted = jnp.full(target.shape, True) if ignore_index is None else target != ignore_index
+    stray = counted & ~(jnp.abs(target) <= 1)
+    if not isinstance(stray, jax.core.Tracer) and stray.any():
+        raise ValueError(
+            f"accuracy takes a prediction of shape {logits.shape} as one logit for each yes-or-no "
+            f"target, but got the target {target[stray][0]:g}. Give it a score for each class."
+        )
+    correct = jnp.where(target > 0.5, logits > 0, logits <= 0).astype(logits.dtype)
+    return jnp.where(stray, jnp.nan, correct), counted
 
 
 def _first_maximum(scores: jax.Array) -> jax.Array:
