@@ -6,10 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from fluxlet.core import next_key
+from fluxlet.core.randomness import avalanche
 from fluxlet.ops.floating import as_float, widened
 
 
@@ -20,13 +20,6 @@ def checked_probability(p: Any, name: str = "p") -> Any:
     return p
 
 
-def _avalanche(bits: jax.Array) -> jax.Array:
-    """MurmurHash3's finaliser: a bijection in which each input bit flips half the output bits."""
-    bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
-    bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
-    return bits ^ (bits >> 16)
-
-
 def keep_mask(key: jax.Array, shape: tuple[int, ...], p: Any) -> jax.Array:
     """Booleans that are False with probability `p`.
 
@@ -35,7 +28,7 @@ def keep_mask(key: jax.Array, shape: tuple[int, ...], p: Any) -> jax.Array:
     """
     words = jax.random.key_data(key)
     positions = jax.lax.iota(jnp.uint32, math.prod(shape)).reshape(shape)
-    bits = _avalanche(_avalanche(positions ^ words[0]) + words[1])
+    bits = avalanche(avalanche(positions ^ words[0]) + words[1])
     # 24 bits convert to float32 exactly.
     return (bits >> 8).astype(jnp.int32).astype(jnp.float32) >= p * 2.0**24
 

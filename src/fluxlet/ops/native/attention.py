@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fluxlet.core.randomness import avalanche
 from fluxlet.ops.native import cudnn, library
 from fluxlet.ops.native.derivative import with_backward
 from fluxlet.ops.native.kernel import Kernel
@@ -39,12 +40,9 @@ def _scores(q: Array, k: Array, mask: Array | None, bias: Array | None, causal: 
 
 
 def _hashes(seeds: Array, keys: int) -> Array:
-    """Random bits for each weight, which any tile can find again: MurmurHash3's finaliser."""
+    """Random bits for each weight, which any tile can find again."""
     positions = jax.lax.broadcasted_iota(np.uint32, (*seeds.shape, keys), seeds.ndim)
-    bits = seeds[..., None] + positions * np.uint32(0x9E3779B9)
-    bits = (bits ^ bits >> 16) * np.uint32(0x85EBCA6B)
-    bits = (bits ^ bits >> 13) * np.uint32(0xC2B2AE35)
-    return bits ^ bits >> 16
+    return avalanche(seeds[..., None] + positions * np.uint32(0x9E3779B9))
 
 
 def _drop_below(dropout: float) -> np.uint32:
