@@ -73,3 +73,9 @@ def test_mistakes_are_named():
         init.sparse((3, 3), sparsity=2)
     with pytest.raises(ValueError, match="low < high"):
         init.truncated_normal(3, low=3)
+
+
+@pytest.mark.parametrize("mistake", [0.02, np.ones((2, 2))], ids=["option", "weight"])
+def test_only_a_shape_is_taken_for_one(mistake):
+    with pytest.raises(TypeError, match="normal expects a shape, then options by keyword"):
+        nn.init.normal(mistake)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from fluxlet.losses._arguments import paired, reduced
 from fluxlet.ops.activations import relu
+from fluxlet.ops.floating import check_not_traced
 
 
 def contrastive(
@@ -34,6 +35,7 @@ def triplet(
 
     `eps` is added to each difference, so that equal embeddings have a finite gradient.
     """
+    check_not_traced("triplet", "p", p)
 
     def distance(other: Any) -> jax.Array:
         return jnp.linalg.norm(jnp.subtract(*paired("triplet", anchor, other)) + eps, p, axis=-1)

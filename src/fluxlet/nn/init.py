@@ -12,6 +12,7 @@ compiles nothing.
 
 import functools
 import math
+import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -44,10 +45,20 @@ def _initialiser(draw: Callable[..., np.ndarray]) -> Callable[..., Any]:
     def initialise(shape: Any = None, **options: Any) -> Any:
         if shape is None:
             return functools.partial(initialise, **options)
-        shape = tuple(shape) if np.ndim(shape) else (shape,)
+        shape = _checked_shape(draw.__name__, shape)
         return jax.device_put(draw(shape, **options).astype(np.float32, copy=False))
 
     return initialise
+
+
+def _checked_shape(name: str, shape: Any) -> _Shape:
+    sizes = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
+    if not all(isinstance(size, numbers.Integral) for size in sizes):
+        raise TypeError(
+            f"{name} expects a shape, then options by keyword; got a {type(shape).__name__}. To "
+            f"start a Param afresh, write param.set_value(nn.init.{name}(param.shape))."
+        )
+    return sizes
 
 
 def _fans(shape: _Shape) -> tuple[int, int]:
@@ -161,7 +172,7 @@ def sparse(shape: _Shape, *, sparsity: float = 0.9, std: float = 0.01) -> Any:
 
 @_initialiser
 def identity(shape: _Shape, *, gain: float = 1.0) -> Any:
-    """Makes a dense layer, or a convolution with `padding="same"`, pass its input through."""
+    """Makes a dense layer, or an ungrouped convolution with `"same"` padding, change nothing."""
     _require_matrix("identity", shape)
     values = np.zeros(shape, np.float32)
     centre = tuple((size - 1) // 2 for size in shape[:-2])

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from fluxlet.core import as_array, next_key
+from fluxlet.ops.floating import check_not_traced
 from fluxlet.ops.native import attention as kernels
 
 
@@ -46,6 +47,7 @@ def attention(
     """
     q, k, v = as_array(q), as_array(k), as_array(v)
     _check_inputs(q, k, v)
+    check_not_traced("attention", "dropout", dropout)
     if not 0 <= dropout < 1:
         raise ValueError(f"attention expects a dropout in [0, 1), but got {dropout}")
     dtype = jnp.result_type(q, k, v)

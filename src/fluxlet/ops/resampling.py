@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlet.core import as_array
-from fluxlet.ops.floating import as_float, widened
+from fluxlet.ops.floating import as_float, check_not_traced, widened
 from fluxlet.ops.geometry import checked_padding, per_axis
 
 # Our names, which are PyTorch's, and NumPy's for the same thing.
@@ -68,6 +68,7 @@ def check_upsampling(scale: Any, size: Any, mode: str, align_corners: bool) -> N
     """Raises unless these are valid options of `upsample`."""
     if (scale is None) == (size is None):
         raise ValueError(f"Upsampling needs either scale or size; got {scale=} and {size=}.")
+    check_not_traced("Upsampling", "scale", scale)
     if np.min(size if scale is None else scale) <= 0:
         raise ValueError(f"Upsampling needs a positive scale or size; got {scale=} and {size=}.")
     if mode not in _INTERPOLATION_POINTS:
