@@ -12,6 +12,19 @@ def _seeded():
     fl.seed(0)
 
 
+@pytest.fixture
+def unloaded(monkeypatch):
+    """As in a new process, which has none of the variables set."""
+    for name in ("FLUXLET_NATIVE", "FLUXLET_ISA"):
+        monkeypatch.delenv(name, raising=False)
+    caches = (library.status, library._open)
+    for cache in caches:
+        cache.cache_clear()
+    yield monkeypatch
+    for cache in caches:
+        cache.cache_clear()
+
+
 @pytest.fixture(params=library.INSTRUCTION_SETS)
 def instruction_set(request, monkeypatch):
     """Programs compiled in the test use each instruction set that this processor runs."""
