@@ -28,7 +28,7 @@ class Normalization {
     bool relu;
 
     FLUXLET_INLINE Vec centred(int64_t i, int64_t j, int64_t lanes) const {
-      return load(x + i, lanes) - load(mean + j);
+      return read(x + i, lanes) - load(mean + j);
     }
     FLUXLET_INLINE Vec affine(Vec centred, int64_t j) const {
       return centred * load(scale + j) + load(bias + j);
@@ -61,7 +61,7 @@ FLUXLET_KERNEL(batch_moments) {
   const Repeated guess(channels, [&](int64_t c) { return totals[c] / samples; });
   channels.sum<2>(totals, [x, centre = guess.data()](int64_t i, int64_t j, int64_t lanes)
                               FLUXLET_INLINE_LAMBDA {
-                                const Vec offset = load(x + i, lanes) - load(centre + j);
+                                const Vec offset = read(x + i, lanes) - load(centre + j);
                                 return std::array<Vec, 2>{offset, offset * offset};
                               });
   for (int64_t c = 0; c < count; ++c) {
@@ -77,7 +77,7 @@ FLUXLET_KERNEL(batch_normalize) {
   channels.for_each([n = normalization.view(), y = call.output(0)](
                         int64_t i, int64_t j, int64_t lanes) FLUXLET_INLINE_LAMBDA {
     const Vec value = n.affine(n.centred(i, j, lanes), j);
-    store(y + i, n.relu ? relu(value) : value, lanes);
+    write(y + i, n.relu ? relu(value) : value, lanes);
   });
 }
 
@@ -88,7 +88,7 @@ FLUXLET_KERNEL(batch_norm_sums) {
   Scratch<double> totals(2 * channels.count);
   channels.sum<2>(totals, [n = normalization.view(), dy = call.input(5)](
                               int64_t i, int64_t j, int64_t lanes) FLUXLET_INLINE_LAMBDA {
-    const Vec centred = n.centred(i, j, lanes), passed = n.passed(load(dy + i, lanes), centred, j);
+    const Vec centred = n.centred(i, j, lanes), passed = n.passed(read(dy + i, lanes), centred, j);
     return std::array<Vec, 2>{passed * centred, passed};
   });
   for (int64_t c = 0; c < channels.count; ++c) {
@@ -109,8 +109,8 @@ FLUXLET_KERNEL(batch_norm_gradient) {
   const float *dy = call.input(5), *slope = slopes, *mean = means;
   channels.for_each([=, n = normalization.view(), dx = call.output(0)](
                         int64_t i, int64_t j, int64_t lanes) FLUXLET_INLINE_LAMBDA {
-    const Vec centred = n.centred(i, j, lanes), passed = n.passed(load(dy + i, lanes), centred, j);
-    store(dx + i, (passed - load(mean + j) - centred * load(slope + j)) * load(n.scale + j), lanes);
+    const Vec centred = n.centred(i, j, lanes), passed = n.passed(read(dy + i, lanes), centred, j);
+    write(dx + i, (passed - load(mean + j) - centred * load(slope + j)) * load(n.scale + j), lanes);
   });
 }
 

@@ -15,15 +15,15 @@ void sum_into(const Call& call, float* sums, Term term) {
 
 FLUXLET_KERNEL(bias_gradient) {
   sum_into(call, call.output(0),
-           [dy = call.input(0)](int64_t i, int64_t lanes) { return load(dy + i, lanes); });
+           [dy = call.input(0)](int64_t i, int64_t lanes) { return read(dy + i, lanes); });
 }
 
 // (dy, y) to the gradient before the ReLU, and that of the bias.
 FLUXLET_KERNEL(relu_bias_gradient) {
   const float *dy = call.input(0), *y = call.input(1);
   sum_into(call, call.output(1), [dy, y, passed = call.output(0)](int64_t i, int64_t lanes) {
-    const Vec gradient = load(y + i, lanes) <= 0 ? Vec{} : load(dy + i, lanes);
-    store(passed + i, gradient, lanes);
+    const Vec gradient = read(y + i, lanes) <= 0 ? Vec{} : read(dy + i, lanes);
+    write(passed + i, gradient, lanes);
     return gradient;
   });
 }

@@ -15,6 +15,17 @@
 
 namespace fluxlet {
 
+// The hardware's own prefetching starts afresh on every page.
+FLUXLET_INLINE void fetch_ahead(const float* at) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(at) + 2048));
+}
+FLUXLET_INLINE Vec read(const float* from, int64_t lanes) {
+  return fetch_ahead(from), load(from, lanes);
+}
+FLUXLET_INLINE void write(float* to, Vec value, int64_t lanes) {
+  fetch_ahead(to), store(to, value, lanes);
+}
+
 struct Channels {
   Team& team;
   int64_t size, count, period;
