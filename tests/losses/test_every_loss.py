@@ -130,12 +130,11 @@ def test_every_precision_and_vmap(case):
 
     def run(x, *rest):
         mapped = fl.vmap(lambda x: case(x, *rest))(jnp.stack([x / 2, x]))
-        wide = x.astype(jnp.float64)
-        assert jax.eval_shape(jax.grad(case), wide, *rest).dtype == jnp.float64
         return mapped[1], case(x, *rest), [case(x.astype(dtype), *rest) for dtype in types]
 
     mapped, single, others = fl.jit(run)(x, *rest)
     assert_close(mapped, single)
+    assert jax.eval_shape(jax.grad(case), fl.f64(x), *rest).dtype == jnp.float64
     assert [y.dtype for y in others] == [jnp.float32, jnp.float32, jnp.float64]
     for y, tolerance in zip(others, (2e-3, 2e-2, 2e-6), strict=True):
         assert_close(y, single, tolerance)
