@@ -1,3 +1,4 @@
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -50,3 +51,11 @@ def test_offsets_out_of_order_are_an_error_or_nan():
     with pytest.raises(ValueError, match="never fall"):
         layer(IDS, offsets)
     assert np.isnan(fl.jit(layer)(IDS, offsets)).all()
+
+
+@pytest.mark.parametrize("dtype", ["int64", "uint64"])
+def test_an_index_past_32_bits_does_not_wrap_to_another_row(dtype):
+    table, bag = nn.Embedding(4, 2), nn.EmbeddingBag(4, 2)
+    ids = jnp.asarray(np.array([[1], [2**32 + 1]], dtype), dtype)
+    for rows in fl.jit(lambda ids: (table(ids)[:, 0], bag(ids)))(ids):
+        assert np.isnan(rows).tolist() == [[False, False], [True, True]]

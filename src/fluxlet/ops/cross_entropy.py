@@ -1,9 +1,9 @@
 """Softmax and cross-entropy in one step."""
 
 import jax
-import jax.numpy as jnp
 
 from fluxlet.ops.floating import widened
+from fluxlet.ops.indexing import narrowed
 from fluxlet.ops.native import cross_entropy as kernels
 
 
@@ -18,7 +18,4 @@ def label_cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
         )
     if labels.ndim == 0:
         return label_cross_entropy(logits[None], labels[None])[0]
-    if labels.dtype.itemsize > 4:
-        # Narrowing must not wrap a label round into the range.
-        labels = jnp.clip(labels, max(jnp.iinfo(labels.dtype).min, -1), logits.shape[-1])
-    return kernels.cross_entropy(widened(logits), labels.astype(jnp.int32))[0]
+    return kernels.cross_entropy(widened(logits), narrowed(labels, logits.shape[-1]))[0]

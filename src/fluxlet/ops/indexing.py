@@ -38,8 +38,16 @@ def without_padding(x: jax.Array, lengths: jax.Array | None) -> jax.Array:
     return jnp.where(jnp.arange(x.shape[1])[None, :, None] < lengths[:, None, None], x, 0)
 
 
+def narrowed(indices: jax.Array, count: int) -> jax.Array:
+    """`indices` as int32, with those outside `count` still outside: a bare cast would wrap them."""
+    if indices.dtype.itemsize > 4:
+        indices = jnp.clip(indices, max(jnp.iinfo(indices.dtype).min, -1), count)
+    return indices.astype(jnp.int32)
+
+
 def take_rows(table: jax.Array, indices: jax.Array) -> jax.Array:
     """`table[indices]`, with NaN for an index out of range, a negative one included."""
+    indices = narrowed(indices, table.shape[0])
     return table.at[indices].get(mode="fill", fill_value=np.nan, wrap_negative_indices=False)
 
 
