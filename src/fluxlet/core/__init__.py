@@ -23,7 +23,7 @@ from fluxlet.core.modes import (
     unfreeze,
     uses_batch_statistics,
 )
-from fluxlet.core.module import Module, modules
+from fluxlet.core.module import Module, modules, supervised
 from fluxlet.core.names import Names
 from fluxlet.core.overlays import held_writes, params_as
 from fluxlet.core.param import Buffer, Param, Transposed

@@ -80,7 +80,7 @@ class Module:
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if "__call__" in vars(cls):
-            cls.__call__ = _supervised(vars(cls)["__call__"])  # type: ignore[method-assign]
+            cls.__call__ = supervised(vars(cls)["__call__"])  # type: ignore[method-assign]
         elif isinstance(vars(cls).get("forward"), FunctionType) and "__call__" not in dir(cls):
             cls.__call__ = _refuse_forward  # type: ignore[method-assign]
 
@@ -175,7 +175,9 @@ def _trainable_names(module: Module) -> Iterable[str] | None:
     return module.trainable()
 
 
-def _supervised(call: Callable[..., Any]) -> Callable[..., Any]:
+def supervised(call: Callable[..., Any]) -> Callable[..., Any]:
+    """A method that counts as a call of its Module: it is watched, and its errors get a path."""
+
     @functools.wraps(call)
     def supervised_call(self: Module, /, *args: Any, **kwargs: Any) -> Any:
         frames.depends_on(self)

@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlet.core import Module, Param, as_array, call_text, next_key
-from fluxlet.core.module import _supervised
+from fluxlet.core import Module, Param, as_array, call_text, next_key, supervised
 from fluxlet.nn.init import zeros
 from fluxlet.ops.activations import Activation, gelu_erf, gelu_tanh, relu, swish
 
@@ -102,7 +101,7 @@ class Fusing(Weighted):
     def __call__(self, x: Any) -> jax.Array:
         return self._apply(x, self.activation)
 
-    @_supervised
+    @supervised
     def _call_then(self, x: Any, activation: Activation) -> jax.Array:
         return self._apply(x, activation)
 

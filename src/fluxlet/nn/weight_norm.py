@@ -58,5 +58,5 @@ class WeightNorm(Module):
         twin: Any = object.__new__(type(self.layer))
         vars(twin).update(vars(self.layer) | {self.name: Param(scaled)})
         # The twin has no path, so it is called bare and its errors are this layer's.
-        supervised: Any = type(twin).__call__
-        return supervised.__wrapped__(twin, *args, **options)
+        call: Any = type(twin).__call__
+        return call.__wrapped__(twin, *args, **options)
