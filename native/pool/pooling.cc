@@ -161,9 +161,14 @@ FLUXLET_KERNEL(mean_pool) {
   const Pooling pooling(call.ints);
   pool(call, pooling,
        [&, x = call.input(0)](const Patch& patch, int64_t lanes) FLUXLET_INLINE_LAMBDA {
-         Vec sum{};
-         patch.for_each([&](int64_t offset, int32_t) { sum += load(x + offset, lanes); });
-         return sum / pooling.divisor(patch);
+         // In runs, or the last pixels of a large window would be lost beside the total.
+         constexpr int32_t kRun = 256;
+         Vec total{}, run{};
+         patch.for_each([&](int64_t offset, int32_t number) FLUXLET_INLINE_LAMBDA {
+           run += load(x + offset, lanes);
+           if ((number & (kRun - 1)) == kRun - 1) total += run, run = Vec{};
+         });
+         return (total + run) / pooling.divisor(patch);
        });
 }
 

@@ -1,11 +1,10 @@
 // Softmax with the cross-entropy of one label a row. ints: rows, classes.
-#include <algorithm>
 #include <cmath>
 
 #include "kernel.h"
 #include "parallel/range.h"
 #include "parallel/share.h"
-#include "simd/math.h"
+#include "rowwise/sums.h"
 
 namespace fluxlet {
 namespace {
@@ -23,18 +22,10 @@ float largest(const float* x, int64_t size) {
   return largest_lane(peak);
 }
 
-// Adds in two levels, or a large vocabulary's small terms would be lost beside the largest.
 float sum_of_exponentials(const float* x, int64_t size, float peak) {
-  constexpr int64_t kRun = 64 * kLanes;
-  Vec total = {};
-  for (int64_t begin = 0; begin < size; begin += kRun) {
-    Vec sum = {};
-    for_each_vector(std::min(kRun, size - begin), [&](int64_t j, int64_t lanes) {
-      sum += first_lanes(exp(shifted(load(x + begin + j, lanes), peak)), lanes);
-    });
-    total += sum;
-  }
-  return sum_of_lanes(total);
+  return row_sum(size, [&](int64_t j, int64_t lanes) FLUXLET_INLINE_LAMBDA {
+    return exp(shifted(load(x + j, lanes), peak));
+  });
 }
 
 template <class Body>

@@ -7,7 +7,7 @@
 #include "parallel/range.h"
 #include "parallel/scratch.h"
 #include "parallel/share.h"
-#include "simd/math.h"
+#include "rowwise/sums.h"
 
 namespace fluxlet {
 namespace {
@@ -28,19 +28,18 @@ struct Standardiser {
   float mean = 0, scale;
 
   FLUXLET_INLINE Standardiser(const Rows& rows, const float* x) {
-    Vec sum = {}, squares = {};
     if (rows.centre) {
       // Summing distances from the first number keeps a large offset from costing digits.
-      for_each_vector(rows.size, [&](int64_t j, int64_t lanes) FLUXLET_INLINE_LAMBDA {
-        sum += first_lanes(load(x + j, lanes) - x[0], lanes);
+      const float sum = row_sum(rows.size, [&](int64_t j, int64_t lanes) FLUXLET_INLINE_LAMBDA {
+        return load(x + j, lanes) - x[0];
       });
-      mean = x[0] + sum_of_lanes(sum) / rows.size;
+      mean = x[0] + sum / rows.size;
     }
-    for_each_vector(rows.size, [&](int64_t j, int64_t lanes) FLUXLET_INLINE_LAMBDA {
-      const Vec deviation = first_lanes(load(x + j, lanes) - mean, lanes);
-      squares += deviation * deviation;
+    const float squares = row_sum(rows.size, [&](int64_t j, int64_t lanes) FLUXLET_INLINE_LAMBDA {
+      const Vec deviation = load(x + j, lanes) - mean;
+      return deviation * deviation;
     });
-    scale = 1 / std::sqrt(sum_of_lanes(squares) / rows.size + rows.eps);
+    scale = 1 / std::sqrt(squares / rows.size + rows.eps);
   }
 
   FLUXLET_INLINE Vec operator()(Vec x) const { return (x - mean) * scale; }
@@ -55,16 +54,16 @@ FLUXLET_INLINE void backward_row(const Rows& rows, const float* x, const float* 
                                  const float* dy, float* dx, float* sums) {
   const Standardiser standardise(rows, x);
   float* bias_sums = sums + round_up(rows.size, kLanes);
-  Vec total = {}, along = {};
-  for_each_vector(rows.size, [&](int64_t j, int64_t lanes) FLUXLET_INLINE_LAMBDA {
+  const auto terms = [&](int64_t j, int64_t lanes) FLUXLET_INLINE_LAMBDA {
     const Vec unit = first_lanes(standardise(load(x + j, lanes)), lanes), g = load(dy + j, lanes);
     store(sums + j, load(sums + j) + g * unit);
     store(bias_sums + j, load(bias_sums + j) + g);
-    total += weighted(g, weight, j, lanes);
-    along += weighted(g, weight, j, lanes) * unit;
-  });
-  const float shift = rows.centre ? sum_of_lanes(total) / rows.size : 0;
-  const float slope = sum_of_lanes(along) / rows.size;
+    const Vec scaled = weighted(g, weight, j, lanes);
+    return std::array<Vec, 2>{scaled, scaled * unit};
+  };
+  const auto [total, along] = row_sums<2>(rows.size, terms);
+  const float shift = rows.centre ? total / rows.size : 0;
+  const float slope = along / rows.size;
   for_each_vector(rows.size, [&](int64_t j, int64_t lanes) FLUXLET_INLINE_LAMBDA {
     const Vec unit = standardise(load(x + j, lanes));
     const Vec g = weighted(load(dy + j, lanes), weight, j, lanes);

@@ -59,3 +59,13 @@ def test_bad_arguments_are_named():
         ops.layer_norm(np.zeros((2, 3)), np.zeros(2))
     with pytest.raises(TypeError, match="floating-point input"):
         ops.rms_norm(np.zeros((2, 3), np.int32))
+
+
+def test_a_very_long_row_that_starts_with_an_outlier_keeps_its_digits():
+    x = 3 + normal(1, 2**20)
+    x[0, 0] = 1000
+    y, pull_back = jax.vjp(ops.layer_norm, x)
+    exact = x.astype(np.float64)
+    np.testing.assert_allclose(y, (exact - exact.mean()) / exact.std(), rtol=2e-5, atol=1e-3)
+    # Moving all entries alike changes nothing.
+    assert np.median(np.abs(pull_back(np.full_like(x, 0.1))[0])) < 1e-5

@@ -105,3 +105,8 @@ def test_an_empty_batch(pool):
 def test_mistakes_are_named(window, options, message):
     with pytest.raises(ValueError, match=message):
         ops.max_pool(np.ones((1, 4, 4, 3)), window, **options)
+
+
+def test_the_mean_of_a_large_window_keeps_its_digits():
+    mean = ops.mean_pool(np.full((1, 512, 512, 1), 0.1, np.float32), (512, 512))
+    assert mean.item() == pytest.approx(0.1, rel=2e-5)
