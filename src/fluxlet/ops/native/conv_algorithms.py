@@ -97,6 +97,8 @@ def _fastest(conv: Convolution, output: Pass, batch: int) -> str:
         return min(timeit.repeat(lambda: run(*operands).block_until_ready(), number=1, repeat=4))
 
     candidates = ["direct", "xla", *(["winograd"] if conv.suits_winograd else [])]
+    if conv.groups > 1 or set(conv.window.each("dilation")) != {1}:
+        candidates.append("auto")  # It may rewrite these for Winograd.
     # A new thread is outside the trace and the mesh of the program that is being lowered.
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(min, candidates, key=seconds).result()
