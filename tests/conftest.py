@@ -12,6 +12,14 @@ def _seeded():
     fl.seed(0)
 
 
+@pytest.fixture(scope="module")
+def quick_compilation():
+    """Skips LLVM's optimiser on the CPU, for tests that compile much and compute little."""
+    jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
 @pytest.fixture
 def unloaded(monkeypatch):
     """As in a new process, which has none of the variables set."""

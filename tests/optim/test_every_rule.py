@@ -10,6 +10,8 @@ import fluxlet as fl
 from fluxlet import optim
 from tests.oracle import normal
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 
 @dataclasses.dataclass(frozen=True)
 class SignMomentum(optim.Rule):
@@ -90,6 +92,6 @@ def test_every_number_is_adjustable_and_none_may_be_nan(rule):
             continue
         new = value + 1 if isinstance(value, int) else np.multiply(value, 0.875).tolist()
         optimizer.adjust(**{name: new})
-        np.testing.assert_allclose(getattr(optimizer.rule_of(w), name), new, rtol=1e-6)
+        np.testing.assert_allclose(getattr(optimizer._current_rules()[0], name), new, rtol=1e-6)
         with pytest.raises(ValueError, match=name):
             optimizer.adjust(**{name: np.multiply(value, np.nan).tolist()})

@@ -11,6 +11,8 @@ import fluxlet as fl
 from fluxlet import nn, optim
 from tests.oracle import assert_close, normal
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 
 def param(*values, dtype=np.float32):
     return fl.Param(np.array(values, dtype))
@@ -146,6 +148,8 @@ def test_assigning_a_hyperparameter_is_an_error():
     optimizer = optim.setup(optim.Adam(), param(0))
     with pytest.raises(AttributeError, match=r"adjust\(lr="):
         optimizer.lr = 1
+    with pytest.raises(TypeError, match="between steps"):
+        fl.jit(optimizer.adjust)(lr=1.0)
     assert optimizer.lr == 0.001
 
 
@@ -158,6 +162,10 @@ def test_groups_take_the_first_match_and_must_cover_every_param():
     assert [p.value[0] for p in model.values()] == [-1, -2, -3]
     with pytest.raises(ValueError, match="no group selects c"):
         optim.setup(optim.Groups(*groups), model)
+    misspelt = (lambda path, _: path == "A", optim.Descent(2))
+    with pytest.warns(UserWarning, match="selects no Param; paths here are like 'a'") as caught:
+        optim.setup(optim.Groups(misspelt, default=optim.Descent()), model)
+    assert caught[0].filename == __file__
 
 
 def test_one_clip_spans_groups_of_fused_and_plain_rules():
@@ -207,6 +215,9 @@ def test_setup_checks_its_arguments_and_warns_about_bare_arrays():
     model = nn.Dense(2, 3)
     with pytest.raises(TypeError, match=r"write Adam\(...\)"):
         optim.setup(optim.Adam, model)
+    for mistake in (model, fl.params(model)):
+        with pytest.raises(TypeError, match="a rule takes no model"):
+            optim.Adam(mistake)
     with pytest.raises(TypeError, match="must be a rule"):
         optim.setup(model, optim.Adam())
     with pytest.raises(ValueError, match="no floating-point Param"):

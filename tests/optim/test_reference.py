@@ -13,6 +13,8 @@ import fluxlet as fl
 from fluxlet import optim
 from tests.oracle import assert_close, normal, reference_cases
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 CASES = {case["name"]: case for case in reference_cases("optimisers.json")}
 
 

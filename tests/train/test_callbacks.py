@@ -10,6 +10,8 @@ from fluxlet import optim
 from fluxlet.train.callbacks import Callback, CSVLogger, EarlyStopping, ReduceOnPlateau, TensorBoard
 from tests.train.toys import mean_trainer
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 ONE = [np.float32([1])]
 
 
@@ -66,9 +68,19 @@ def test_early_stopping_resumes_with_its_best_state(tmp_path):
     assert (trainer.steps, trainer.model["w"].value) == (3, -1)
 
 
+def test_a_callback_that_served_one_trainer_starts_afresh_with_the_next():
+    stopping = EarlyStopping(patience=1, restore_best=True)
+    for start, losses in ((0, (1, 2)), (100, (9, 8, 10))):
+        trainer = mean_trainer(optim.Descent(1), start=start)
+        trainer.fit(ONE, 9, validation=Scripted(*losses), callbacks=[stopping])
+    assert (trainer.steps, trainer.model["w"].value) == (3, 98)
+
+
 def test_the_direction_follows_the_name_and_a_missing_metric_is_named():
-    modes = [EarlyStopping(name).mode for name in ("val_accuracy", "val_loss", "score_loss")]
-    assert modes == ["max", "min", "min"]
+    names = ("val_accuracy", "val_F1", "val_loss", "score_loss", "previous_mse")
+    assert [EarlyStopping(name).mode for name in names] == ["max", "max", "min", "min", "min"]
+    with pytest.raises(ValueError, match="'val_psnr' better"):
+        EarlyStopping("val_psnr")
     with pytest.raises(ValueError, match=r"watches 'val_loss'.*validation="):
         mean_trainer(optim.Descent()).fit(ONE, callbacks=[EarlyStopping("val_loss")])
 

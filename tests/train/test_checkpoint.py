@@ -191,7 +191,7 @@ def test_freezing_keeps_the_keys_and_unused_moments_load_as_fresh_ones(tmp_path)
     ("change", "message"),
     [
         ({"rule": optim.AdamW()}, "its rules are RMSProp, but this optimiser's are AdamW"),
-        ({"rule": optim.RMSProp(centered=True)}, "state/weight/1 is missing"),
+        ({"rule": optim.RMSProp(centered=True)}, "has {'centered': False}, but ours has"),
         ({"precision": "f16"}, "precision='f16'"),
         ({"shape": (4, 2)}, "(?s)weight.*shape"),
     ],

@@ -6,6 +6,8 @@ from fluxlet import data, optim
 from tests.oracle import assert_close, normal
 from tests.train.toys import StopAt, classifier, examples, loss, mean_trainer, snapshot
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 NUMBERS = np.arange(10, dtype=np.float32)
 
 
@@ -57,6 +59,18 @@ def test_a_dict_is_one_argument_and_a_list_is_unpacked():
     assert by_position.evaluate([[NUMBERS + 2, NUMBERS]]) == {"loss": 2}
 
 
+@pytest.mark.parametrize("devices", [None, "all"])
+def test_a_batch_of_a_registered_class_is_weighted_by_its_size(devices):
+    @fl.register
+    class Batch:
+        def __init__(self, x):
+            self.x = x
+
+    w = fl.Param(np.float32(1))
+    trainer = fl.Trainer(w, lambda w, batch: w * batch.x.mean(), optim.Descent(), devices=devices)
+    assert trainer.evaluate([Batch(NUMBERS[:8]), Batch(NUMBERS[8:])]) == {"loss": 4.5}
+
+
 def test_fit_takes_a_pytorch_loader():
     torch = pytest.importorskip("torch")
     dataset = torch.utils.data.TensorDataset(torch.arange(10))
@@ -67,9 +81,11 @@ def test_fit_takes_a_pytorch_loader():
 
 def test_fit_warns_of_skipped_steps_and_leaves_them_out_of_the_mean():
     batches = [np.float32([g]) for g in (1, np.nan, 3)]
+    w = fl.Param(np.float32(1))
+    trainer = fl.Trainer(w, lambda w, x: (w * x[0], {"hits": x[0] > 0}), optim.Descent(0))
     with pytest.warns(RuntimeWarning, match="epoch 1/1: skipped 1 step") as caught:
-        history = mean_trainer(optim.Descent()).fit(batches, progress=False)
-    assert (history["loss"], caught[0].filename) == ([2], __file__)
+        history = trainer.fit(batches, progress=False)
+    assert (history[0], caught[0].filename) == ({"loss": 2, "hits": 1}, __file__)
 
 
 def test_finding_the_loss_scale_is_no_cause_for_a_warning():
@@ -102,7 +118,8 @@ def test_a_workers_exception_reaches_the_caller_and_the_trainer_goes_on():
     ("arguments", "error", "message"),
     [
         ({"loader": (NUMBERS, NUMBERS)}, TypeError, "wrap it as data.DataLoader"),
-        ({"loader": NUMBERS}, TypeError, "wrap it as data.DataLoader"),
+        ({"loader": NUMBERS, "epochs": NUMBERS}, TypeError, "wrap it as data.DataLoader"),
+        ({"loader": data.map_obs(abs, NUMBERS)}, TypeError, "wrap it as data.DataLoader"),
         ({"validation": (NUMBERS, NUMBERS)}, TypeError, "validation must be"),
         ({"loader": 3}, TypeError, "iterable of batches"),
         ({"loader": iter([NUMBERS]), "epochs": 2}, TypeError, "is an iterator"),

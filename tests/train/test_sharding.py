@@ -9,6 +9,8 @@ from fluxlet import nn, optim
 from tests.oracle import assert_close, normal
 from tests.train.toys import StopAt, convolutional, loss, mean_trainer, picture_run, pictures
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 
 @pytest.fixture(scope="module")
 def alone():
@@ -71,6 +73,16 @@ def test_a_batch_smaller_than_the_mesh_is_trained_on_and_a_bad_shard_skips_every
     assert [shard.data for shard in trainer.model["w"].value.addressable_shards] == [-3] * 4
     assert trainer.skipped == 1
     assert trainer.evaluate([np.float32([1, 2, 3, 4]), np.float32([10])]) == {"loss": 4}
+
+
+def test_a_batch_may_hold_text_and_keys():
+    w = fl.Param(np.float32(0))
+
+    def noisy(w, x, names, key):
+        return w + x.mean() + jax.random.normal(key)
+
+    trainer, key = fl.Trainer(w, noisy, optim.Descent(), devices="all"), jax.random.key(0)
+    assert_close(trainer.step(np.ones(4), np.array(list("abcd")), key), 1 + jax.random.normal(key))
 
 
 def test_each_replica_drops_its_own_units():

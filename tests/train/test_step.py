@@ -141,6 +141,37 @@ def test_a_wholly_frozen_model_stays_exactly_as_it_is():
     assert (trainer.model["w"].value, trainer.skipped) == (1, 0)
 
 
+@pytest.mark.parametrize(("window", "expected"), [(1, [-1.25, -1.5, 1]), (3, [-0.25, 0, 1])])
+def test_a_param_that_the_loss_does_not_read_is_left_alone(window, expected):
+    """Within an accumulation, the batches that miss it count as zeros."""
+    heads = [fl.Param(np.float32(1)) for _ in range(3)]
+    rule = optim.Chain(optim.AccumGrad(window), optim.WeightDecay(0.5), optim.Descent(1))
+    trainer = fl.Trainer(heads, lambda m, x, k: m[k] * x.mean(), rule)
+    for x, k in (([1], 0), ([2], 1), ([1, 1], 0)):
+        trainer.step(np.float32(x), k)
+    assert_close([head.value for head in heads], expected)
+
+
+@pytest.mark.parametrize("devices", [None, "all"])
+def test_a_float64_model_gets_all_the_digits_of_a_numpy_batch(devices):
+    w = fl.f64(fl.Param(np.float32(1)))
+    trainer = fl.Trainer(w, lambda w, x: (w * x).mean(), optim.Descent(1), devices=devices)
+    assert trainer.evaluate([np.full(4, 0.1)]) == {"loss": 0.1}
+    trainer.step(np.full(4, 0.1))
+    assert float(w.value) == 0.9
+
+
+def test_a_count_that_python_advances_inside_the_loss_gets_a_warning():
+    def counting(model, x):
+        model.calls += 1
+        return model(x).sum() * model.calls
+
+    model = nn.Dense(4, 3)
+    model.calls = 0
+    with pytest.warns(RuntimeWarning, match=r"model's calls.*fl\.Buffer"):
+        fl.Trainer(model, counting, optim.Descent()).step(normal(2, 4))
+
+
 def test_dropout_and_next_key_are_fresh_at_every_step():
     model = {"w": fl.Param(np.float32(1)), "dropout": nn.Dropout(0.5)}
     for noisy in (
@@ -211,6 +242,7 @@ def test_the_loss_scale_saves_tiny_gradients_and_adapts():
     [
         (lambda m, x: m(x), ValueError, r"the loss must be a scalar, got the shape \(2, 3\)"),
         (lambda m, x: m(x).argmax(), TypeError, "floating-point number, got int32"),
+        (lambda m, x, y: 0.0, TypeError, r"calls loss\(model, \*batch\), here with 1"),
         (lambda m, x: None, TypeError, "the loss must be a scalar, got NoneType"),
         (lambda m, x: (m(x).sum(), m(x)), TypeError, "dict by name"),
         (lambda m, x: (m(x).sum(), {"all": x}), ValueError, "the metric 'all' must be a scalar"),

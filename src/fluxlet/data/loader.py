@@ -103,11 +103,11 @@ class DataLoader:
         return f"DataLoader(<{self.num_observations:,} observations>, {size}{options})"
 
     def __iter__(self) -> Generator[Any, None, None]:
-        with closing(self.iter_parts(lambda size: slice(None))) as parts:
+        with closing(self._iter_parts(lambda size: slice(None))) as parts:
             for _, batch in parts:
                 yield batch
 
-    def iter_parts(self, select: Select) -> Generator[tuple[int, Any], None, None]:
+    def _iter_parts(self, select: Select) -> Generator[tuple[int, Any], None, None]:
         """One epoch in which only the rows `select(size)` of each batch are read.
 
         Yields the size of each whole batch with the part of it. This is how each of several

@@ -1,5 +1,6 @@
 """Rules made of other rules, and the choosing of Params for them."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -54,9 +55,12 @@ class Groups(Rule):
 
     ```pycon
     >>> model = nn.Dense(4, 2)
-    >>> no_decay = (lambda path, param: len(param.shape) < 2, optim.Adam())
-    >>> optim.setup(optim.Groups(no_decay, default=optim.AdamW()), model).rule_of(model.bias)
-    Adam(lr=0.001, betas=(0.9, 0.999), eps=1e-08)
+    >>> biases = (lambda path, param: param.ndim < 2, optim.Descent())
+    >>> optim.setup(optim.Groups(biases, default=optim.Momentum()), model)
+    Optimizer(
+      Momentum(lr=0.01, rho=0.9) for weight
+      Descent(lr=0.1) for bias
+    )
 
     ```
     """
@@ -96,6 +100,9 @@ def simple_rules(
     elif isinstance(rule, Groups):
         for select, inner in rule.groups:
             chosen = selected(select, owned)
+            if not chosen:
+                example = f"paths here are like {owned[0][0]!r}"
+                warnings.warn(f"The group for {inner!r} selects no Param; {example}.", stacklevel=5)
             yield from simple_rules(inner, owned, [i for i in members if i in chosen])
             members = [i for i in members if i not in chosen]
         if rule.default is not None:

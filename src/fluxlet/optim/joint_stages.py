@@ -109,7 +109,8 @@ class AccumulationStage(Stage):
 
     def __init__(self, rule: Rule, members: Sequence[int], params: Sequence[Param]) -> None:
         super().__init__(rule, members, params)
-        # For each member: the steps in its window so far, and the examples in its mean.
+        # For each member: the steps in its window so far, and the examples in its mean, which are
+        # negated until it has had a gradient.
         self.window = self._table([0, 0])
 
     def tables(self) -> dict[str, Buffer]:
@@ -121,27 +122,31 @@ class AccumulationStage(Stage):
     def _run(self, flow: Flow, table: Array, *other_tables: Array) -> None:
         flow.settle()
         steps, before = jnp.unstack(as_array(self.window), axis=1)
-        added = jnp.where(self._rows(flow.live), self._rows(flow.examples), 0).astype(self.dtype)
         ticking = self._rows(flow.ticking)
-        steps, examples = steps + ticking, before + added
+        trainable = np.array([i in flow.weights for i in self.members])
+        added = jnp.where(ticking & trainable, self._rows(flow.examples), 0).astype(self.dtype)
+        steps, examples = steps + ticking, jnp.abs(before) + added
+        reached = (before > 0) | self._rows(flow.live)
         full = steps > 0 if flow.flush else ticking & (steps >= table[:, 0])
         self._average(flow, jnp.where(added > 0, added / examples, 0))
-        trainable = np.array([i in flow.weights for i in self.members])
-        flow.live = self._with_rows(flow.live, full & (examples > 0) & trainable)
+        flow.live = self._with_rows(flow.live, full & reached & trainable)
         flow.ticking = self._with_rows(flow.ticking, full)
         flow.examples = self._with_rows(flow.examples, examples.astype(flow.examples.dtype))
-        self.window.set_value(jnp.where(full[:, None], 0, jnp.stack([steps, examples], axis=1)))
+        window = jnp.stack([steps, jnp.where(reached, examples, -examples)], axis=1)
+        self.window.set_value(jnp.where(full[:, None], 0, window))
 
     def _average(self, flow: Flow, shares: Array) -> None:
         for row, (i, slot) in enumerate(zip(self.members, self.slots, strict=True)):
-            if i in flow.updates:
-                slot.write(_running_mean(slot.read(), flow.updates[i], entry(shares, row)))
             if i in flow.weights:
-                flow.updates[i] = slot.read()
+                mean = slot.read()
+                g, live = flow.updates.get(i, mean), entry(flow.live, i)
+                flow.updates[i] = _running_mean(mean, g, live, entry(shares, row))
+                slot.write(flow.updates[i])
 
 
 @jax.jit
-def _running_mean(mean: Array, g: Array, share: Array) -> Array:
+def _running_mean(mean: Array, g: Array, live: Array, share: Array) -> Array:
+    g = jnp.where(live, g, 0)  # As in one large batch, of which only a part reaches the Param.
     share = share.astype(jnp.finfo(g.dtype).dtype)
     # A window's first gradient replaces the last mean, which need not even be finite.
     new = jax.lax.select(share == 1, g, mean + share * (g - mean))

@@ -20,6 +20,7 @@ from fluxlet.core import (
     params,
     untrained,
 )
+from fluxlet.core.frames import current_frame
 from fluxlet.optim.composition import Chain, Select, selected, simple_rules
 from fluxlet.optim.gradients import by_position
 from fluxlet.optim.joint_stages import new_stage
@@ -120,20 +121,13 @@ class Optimizer:
             for stage, rows in chosen:
                 stage.hyperparameters.scale_rate(factor, minimum, rows)
 
-    def rule_of(self, param: Param) -> Rule:
-        """The rule for `param`, with the values that its next update will use."""
-        if not isinstance(param, Param):
-            raise TypeError(f"rule_of takes a Param, got {type(param).__name__}")
-        (position,) = selected(param, self._owned)
-        return self._current_rules()[position]
-
     @property
     def lr(self) -> float:
-        """The rate of the next update. If the rates differ, read them from `rule_of`."""
+        """The rate of the next update. If the rates differ, print the optimiser."""
         tables = [stage.hyperparameters for stage in self._stages]
         rates = {vars(rule)["lr"] for t in tables if t.has_rate for rule in t.current_rules()}
         if len(rates) != 1:
-            raise AttributeError(f"the optimiser has {len(rates)} rates; use rule_of(param)")
+            raise AttributeError(f"the optimiser has {len(rates)} rates; print it to see them")
         return rates.pop()
 
     @property
@@ -246,6 +240,11 @@ class Optimizer:
 
     def _select(self, within: Select) -> Iterator[tuple[Stage, list[int]]]:
         """Each stage that serves Params in `within`, with their rows in its tables."""
+        if current_frame():
+            raise TypeError(
+                "adjust and scale_lr cannot run inside a transform. Call them between steps, which "
+                "compiles nothing, or make lr a schedule."
+            )
         chosen = range(len(self._owned)) if within is None else selected(within, self._owned)
         if not chosen:
             raise ValueError("within= selects none of the optimiser's Params")

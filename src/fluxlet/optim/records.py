@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fluxlet.optim.optimizer import Optimizer
+from fluxlet.optim.rule import Rule
 from fluxlet.optim.slots import Slot
 
 
@@ -13,11 +14,17 @@ def describe(optimizer: Optimizer) -> list[dict[str, Any]]:
         {
             "rule": type(stage.rule).__name__,
             "columns": list(stage.hyperparameters.columns),
+            "options": _options(stage.rule),
             "rows": [optimizer._owned[i][0] for i in stage.members],
             "schedules": stage.hyperparameters.record(),
         }
         for stage in optimizer._stages
     ]
+
+
+def _options(rule: Rule) -> dict[str, bool | str]:
+    """The settings that choose a formula, which a load cannot change."""
+    return {name: value for name, value in vars(rule).items() if isinstance(value, bool | str)}
 
 
 def unused_slots(optimizer: Optimizer, saved: Mapping[str, Any]) -> dict[str, Slot]:
@@ -50,5 +57,7 @@ def prepare(optimizer: Optimizer, saved: Sequence[Mapping[str, Any]]) -> list[Ca
             if own[key] != entry[key]:
                 odd = ", ".join(sorted(set(own[key]) ^ set(entry[key]))) or "their order"
                 raise ValueError(f"the {noun} of its {own['rule']} differ from ours in {odd}")
+        if (options := entry.get("options", own["options"])) != own["options"]:
+            raise ValueError(f"its {own['rule']} has {options}, but ours has {own['options']}")
     stages = zip(optimizer._stages, saved, strict=True)
     return [stage.hyperparameters.prepare_record(entry["schedules"]) for stage, entry in stages]

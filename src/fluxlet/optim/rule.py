@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from fluxlet.core import Module, Params
 from fluxlet.optim.ranges import NON_NEGATIVE, NUMBER, check_fields, is_number, is_numbers
 
 Rate = Any
@@ -60,7 +61,12 @@ class Rule:
 
     def __post_init__(self) -> None:
         check_fields(self)
-        if not callable(lr := getattr(self, "lr", 0)):
+        lr = getattr(self, "lr", 0)
+        if isinstance(lr, Module | Params):
+            raise TypeError(
+                f"a rule takes no model: write optim.setup(optim.{type(self).__name__}(lr), model)"
+            )
+        if not callable(lr):
             NON_NEGATIVE.check(lr, f"{type(self).__name__}'s lr")
         for name, value in numeric_fields(self).items():
             if is_number(value):

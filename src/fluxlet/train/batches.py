@@ -6,7 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from fluxlet.data.batches import fields, is_torch_tensor, map_fields
+from fluxlet.core import Module
+from fluxlet.data.batches import is_torch_tensor
+from fluxlet.data.sources import Source
+from fluxlet.tree.nodes import Parts, split
 
 Arguments = tuple[Any, ...]
 
@@ -25,8 +28,8 @@ def arrays_in(batch: Any) -> Iterator[Any]:
     """The arrays in `batch`, in order."""
     if is_array(batch):
         yield batch
-    else:
-        for value in (fields(batch) or {}).values():
+    elif parts := _parts(batch):
+        for value in parts.values:
             yield from arrays_in(value)
 
 
@@ -34,7 +37,13 @@ def map_arrays(f: Callable[[Any], Any], batch: Any) -> Any:
     """A batch like `batch`, with `f` applied to each of its arrays."""
     if is_array(batch):
         return f(batch)
-    return batch if fields(batch) is None else map_fields(lambda part: map_arrays(f, part), batch)
+    parts = _parts(batch)
+    return parts.build([map_arrays(f, value) for value in parts.values]) if parts else batch
+
+
+def _parts(batch: Any) -> Parts | None:
+    """A batch is any tree; but a Module in it, such as a teacher, holds no examples."""
+    return None if isinstance(batch, Module) else split(batch)
 
 
 def batch_size(batch: Any) -> int:
@@ -46,9 +55,9 @@ def check_loader(loader: Any, name: str, passes: int) -> None:
     """Raise unless `loader`, known to the user as `name`, can give `passes` passes of batches."""
     parts = loader if isinstance(loader, tuple) else (loader,)
     only_data = bool(parts) and all(is_array(part) or is_torch_tensor(part) for part in parts)
-    if only_data or isinstance(loader, Mapping | str):
+    if only_data or isinstance(loader, Mapping | str | Source) or hasattr(loader, "to_numpy"):
         raise TypeError(
-            f"{name} must be an iterable of batches, got a {type(loader).__name__} of data; "
+            f"{name} must be an iterable of batches, got the data themselves; "
             "wrap it as data.DataLoader(..., batch_size=32), or put one batch in a list"
         )
     if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):

@@ -3,10 +3,13 @@
 import csv
 import math
 import os
+import re
+import weakref
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fluxlet.core import load_state, state
+from fluxlet.data.checks import checked_count
 from fluxlet.optim.ranges import COUNT, NON_NEGATIVE, Range
 
 if TYPE_CHECKING:
@@ -14,7 +17,11 @@ if TYPE_CHECKING:
 
 __all__ = ["CSVLogger", "Callback", "EarlyStopping", "ReduceOnPlateau", "TensorBoard"]
 
-_HIGHER_IS_BETTER = ("acc", "auc", "f1", "iou", "precision", "recall", "score")
+# Whole words of a metric's name. The first list that has one decides.
+_DIRECTIONS = {
+    "min": "loss err error mse rmse mae nll perplexity ppl",
+    "max": "acc accuracy auc auroc f1 iou miou precision recall score",
+}
 _SHRINKING = Range("above 0 and below 1", lambda x: 0 < x < 1)
 
 
@@ -58,6 +65,9 @@ class Callback:
 class _Plateau(Callback):
     """Watches one metric for `patience` epochs in a row without improvement."""
 
+    best: float
+    waited: int
+
     def __init__(
         self, monitor: str | None, patience: int, min_delta: float, mode: str | None
     ) -> None:
@@ -65,15 +75,17 @@ class _Plateau(Callback):
             raise TypeError(f"monitor must be the name of a metric, got {monitor!r}")
         if mode not in (None, "min", "max"):
             raise ValueError(f"mode must be 'min' or 'max', got {mode!r}")
-        COUNT.check(patience or 1, "patience")
+        patience = checked_count(patience, "patience", least=0)
         NON_NEGATIVE.check(min_delta, "min_delta")
-        higher = any(word in (monitor or "").lower() for word in _HIGHER_IS_BETTER)
         self.monitor, self.patience, self.min_delta = monitor, patience, min_delta
-        self.mode = mode or ("max" if higher and "loss" not in str(monitor) else "min")
-        self.best = math.inf if self.mode == "min" else -math.inf
-        self.waited = 0
+        self.mode = mode or _direction(monitor or "loss")
+        self._watched: weakref.ref | None = None
+        self._reset()
 
     def on_epoch(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
+        if self._watched is not None and self._watched() is not trainer:
+            self._reset()  # Another run, as in cross-validation, must not inherit this one's best.
+        self._watched = weakref.ref(trainer)
         name = self.monitor or ("val_loss" if "val_loss" in metrics else "loss")
         if name not in metrics:
             raise ValueError(
@@ -93,11 +105,30 @@ class _Plateau(Callback):
     def state_dict(self) -> dict[str, Any]:
         return {"best": self.best, "waited": self.waited}
 
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._watched = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_watched": None}
+
+    def _reset(self) -> None:
+        self.best = math.inf if self.mode == "min" else -math.inf
+        self.waited = 0
+
     def _on_best(self, trainer: "Trainer") -> None:
         pass
 
     def _on_plateau(self, trainer: "Trainer") -> None:
         raise NotImplementedError
+
+
+def _direction(monitor: str) -> str:
+    words = set(re.findall(r"f1|[a-z]+", monitor.lower()))
+    for mode, known in _DIRECTIONS.items():
+        if words.intersection(known.split()):
+            return mode
+    raise ValueError(f"is a lower or a higher {monitor!r} better? Pass mode='min' or mode='max'")
 
 
 class EarlyStopping(_Plateau):
@@ -107,8 +138,8 @@ class EarlyStopping(_Plateau):
         monitor: The metric to watch; by default `val_loss`, or `loss` without validation.
         patience: How many epochs to wait.
         min_delta: An improvement counts only if it is larger than this.
-        mode: `"min"` or `"max"`. By default `"max"` for a name that has acc, auc, f1, iou,
-            precision, recall or score in it, and `"min"` for any other.
+        mode: `"min"` or `"max"`. It is needed unless the name has a word that tells, such as
+            loss, error, mse, accuracy, auc, f1 or score.
         restore_best: On stopping, put back the model's state from the best epoch.
     """
 
@@ -123,6 +154,9 @@ class EarlyStopping(_Plateau):
     ) -> None:
         super().__init__(monitor, patience, min_delta, mode)
         self.restore_best = restore_best
+
+    def _reset(self) -> None:
+        super()._reset()
         self.best_state: dict[str, Any] = {}
         self.stopped_at: int | None = None
 
@@ -176,7 +210,7 @@ class CSVLogger(Callback):
     """
 
     def __init__(self, path: str | os.PathLike) -> None:
-        self.path = Path(path)
+        self.path = Path(path).expanduser()
 
     def on_epoch(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
         if not trainer.is_main:
@@ -211,7 +245,7 @@ class TensorBoard(Callback):
             message = "TensorBoard logs need tensorboardX: pip install 'fluxlet[tensorboard]'"
             raise ImportError(message) from error
         COUNT.check(every, "every")
-        self.directory, self.every = os.fspath(directory), every
+        self.directory, self.every = os.path.expanduser(directory), every
         self._open, self._writer = SummaryWriter, None
 
     def on_step(self, trainer: "Trainer", metrics: dict[str, float]) -> None:

@@ -37,6 +37,7 @@ class Fit:
     pass_number: int = 0
 
     def __post_init__(self) -> None:
+        check_loader(self.loader, "the loader", 1)  # First, for Keras's fit(x, y).
         self.epochs = checked_count(self.epochs, "epochs", least=0)
         check_loader(self.loader, "the loader", self.epochs)
         if self.validation is not None:

@@ -16,7 +16,7 @@ class Means:
     """Means of batches' metrics, weighted by batch size.
 
     Values stay on the device until a mean is asked for, so that adding one never waits for a step.
-    With `finite_only`, a value that is not finite, as from a skipped step, is left out.
+    With `finite_only`, a value is left out unless both it and its batch's loss are finite.
     """
 
     def __init__(self, finite_only: bool, sums: Mapping[str, list[float]] | None = None) -> None:
@@ -36,9 +36,10 @@ class Means:
         """Each metric's weighted sum and its number of examples."""
         pending, self._pending = self._pending, []
         for metrics, size in pending:
-            for name, value in as_floats(metrics).items():
+            values = as_floats(metrics)
+            for name, value in values.items():
                 pair = self._sums.setdefault(name, [0.0, 0])
-                if math.isfinite(value) or not self._finite_only:
+                if math.isfinite(value + values["loss"]) or not self._finite_only:
                     pair[0] += value * size
                     pair[1] += size
         return dict(self._sums)

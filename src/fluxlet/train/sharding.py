@@ -14,7 +14,8 @@ import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
-from fluxlet.core import Handle, Names, Param, params_as
+from fluxlet.core import Handle, Names, Param, params, params_as
+from fluxlet.core.arrays import from_host, is_numeric, is_wide, x64_if
 from fluxlet.data import DataLoader
 from fluxlet.placement.mesh import DATA_AXIS, data_mesh
 from fluxlet.train import exchange
@@ -63,8 +64,10 @@ class MeshLayout(Layout):
         self.mesh, self.splits_params = data_mesh(devices), shard == "params"
         self.everywhere = NamedSharding(self.mesh, PartitionSpec())
         self.by_rows = NamedSharding(self.mesh, PartitionSpec(DATA_AXIS))
+        self.wide = False  # Whether the model is in float64, so that batches may be too.
 
     def place(self, model: Any) -> None:
+        self.wide = any(map(is_wide, params(model)))
         for handle in Names(model).handles.values():
             self._move(handle.base, self._sharding_for(handle.base))
 
@@ -110,9 +113,12 @@ class MeshLayout(Layout):
         handle.to_device(sharding)
 
     def _put_whole(self, array: Any, size: int) -> Any:
-        if array.dtype.kind in "OSU":
+        if not is_numeric(array):
             return array
-        return jax.device_put(_private(array), self._batch_sharding(array, size))
+        sharding = self._batch_sharding(array, size)
+        if isinstance(array, jax.Array) and sharding.is_fully_addressable:
+            return jax.device_put(array, sharding)
+        return from_host(array, array.dtype if self.wide and is_wide(array) else None, sharding)
 
 
 class ClusterLayout(MeshLayout):
@@ -141,14 +147,17 @@ class ClusterLayout(MeshLayout):
         if not rest and np.array_equal(sizes, each * self.device_counts):
             return size, self._join(batch, size)
         own = batch_size(batch)
-        whole = map_arrays(lambda x: exchange.concatenate(x, sizes) if _rows(x, own) else x, batch)
-        return super().put(whole)
+        with x64_if(self.wide):
+            batch = map_arrays(
+                lambda x: exchange.concatenate(x, sizes) if _rows(x, own) else x, batch
+            )
+        return super().put(batch)
 
     def batches(self, loader: Iterable[Any], done: int = 0) -> Batches:
         if not isinstance(loader, DataLoader):
             yield from super().batches(loader, done)
             return
-        with contextlib.closing(loader.iter_parts(self._own_rows)) as parts:
+        with contextlib.closing(loader._iter_parts(self._own_rows)) as parts:
             for size, part in parts:
                 batch = as_arguments(part)
                 if size % self.mesh.size:
@@ -178,7 +187,8 @@ class ClusterLayout(MeshLayout):
     def _part_sizes(self, part: Arguments) -> np.ndarray:
         """The rows in each process's part. Parts of unequal form would hang or corrupt a step."""
         size = batch_size(part)
-        form = [(x.shape[_rows(x, size) :], str(x.dtype)) for x in arrays_in(part)]
+        numeric = filter(is_numeric, arrays_in(part))
+        form = [(x.shape[_rows(x, size) :], str(x.dtype)) for x in numeric]
         sizes, forms = exchange.gather([size, zlib.crc32(repr(form).encode())]).T
         if len(set(forms)) > 1:
             raise ValueError(
@@ -191,10 +201,12 @@ class ClusterLayout(MeshLayout):
         own = batch_size(part)
 
         def join(array: Any) -> Any:
-            if not _rows(array, own) or array.dtype.kind in "OSU":
+            if not _rows(array, own):
                 return self._put_whole(array, -1)
             shape = (size, *array.shape[1:])
-            return jax.make_array_from_process_local_data(self.by_rows, _private(array), shape)
+            # A copy, since JAX may read it after a loop has refilled the caller's array.
+            with x64_if(self.wide):
+                return jax.make_array_from_process_local_data(self.by_rows, np.array(array), shape)
 
         return map_arrays(join, part)
 
@@ -203,18 +215,7 @@ class ClusterLayout(MeshLayout):
             handle.set_value(exchange.array_of_main(np.asarray(handle.value)))
         handle.to_device(sharding)
 
-    def _put_whole(self, array: Any, size: int) -> Any:
-        if array.dtype.kind in "OSU":
-            return array
-        sharding = self._batch_sharding(array, size)
-        return jax.make_array_from_callback(array.shape, sharding, _private(array).__getitem__)
-
-
-def _private(array: Any) -> Any:
-    """JAX reads NumPy's memory after a step has returned, by when a loop may have refilled it."""
-    return array.copy() if isinstance(array, np.ndarray) else array
-
 
 def _rows(array: Any, size: int) -> bool:
-    """Whether `array` has a row for each of `size` examples."""
-    return array.shape[:1] == (size,)
+    """Whether `array` has a row of numbers for each of `size` examples."""
+    return array.shape[:1] == (size,) and is_numeric(array)

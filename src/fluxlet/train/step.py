@@ -1,17 +1,17 @@
 """What is compiled: one training step, and the evaluation of one batch."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from fluxlet.core import (
     Buffer,
     Jit,
+    Param,
     RandomStream,
-    as_array,
     depends_on,
     eagerly,
     held_writes,
@@ -19,15 +19,15 @@ from fluxlet.core import (
     using_stream,
     value_and_gradient,
 )
+from fluxlet.core.arrays import is_wide
+from fluxlet.core.frames import current_frame
 from fluxlet.optim import Optimizer
 from fluxlet.optim.gradients import by_position
 from fluxlet.optim.slots import place_beside, working_dtype
 from fluxlet.train.batches import Arguments, batch_size
 from fluxlet.train.guard import Guard, LossScale
 from fluxlet.train.layout import Layout
-
-Outcome = tuple[Array, dict[str, Array]]
-"""A batch's loss and metrics."""
+from fluxlet.train.objective import Outcome, as_outcome, call_loss
 
 _PRECISIONS = {None: None, "bf16": jnp.bfloat16, "f16": jnp.float16}
 
@@ -63,24 +63,29 @@ class Step:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self.train = Jit(self._train, name="Trainer.step")
-        self.evaluate = Jit(self._evaluate, name="Trainer.evaluate")
+        # Jit keeps all the digits of a NumPy batch only if it sees a float64 Param before tracing.
+        wide = tuple(filter(is_wide, self.optimizer._params))
+        self.train = Jit(partial(self._train, wide), name="Trainer.step")
+        self.evaluate = Jit(partial(self._evaluate, wide), name="Trainer.evaluate")
 
-    def _train(self, *batch: Any) -> Outcome:
+    def _train(self, _wide: Any, /, *batch: Any) -> Outcome:
         self._prepare()
         size, factor = batch_size(batch), self.scale.factor if self.scale else None
         if size == 0:
             raise ValueError("the batch is empty, so there is nothing to train on")
+        reached: set[Param] = set()
 
         def objective(*_: Any) -> tuple[Array, Outcome]:
             loss, metrics = self._outcome(batch)
+            reached.update(current_frame().reached)  # type: ignore[union-attr]
             return loss if factor is None else loss * factor, (loss, metrics)
 
         with held_writes() as writes:
             (_, (loss, metrics)), grads = value_and_gradient(objective, self.model, has_aux=True)
         gradients, owned = {}, self.optimizer._owned
         for i, gradient in by_position(grads, owned).items():
-            param = owned[i][1]
+            if (param := owned[i][1]) not in reached:
+                continue  # As after fl.backward: no decay or momentum for an unused layer.
             gradient = self.layout.scatter(gradient, param).astype(working_dtype(param))
             gradients[i] = gradient if factor is None else gradient / factor
         finite = self.guard.judge(loss, gradients, self.optimizer._replicated)
@@ -90,7 +95,7 @@ class Step:
             self.scale.adapt(loss, finite)
         return self.layout.whole((loss, metrics))
 
-    def _evaluate(self, *batch: Any) -> Outcome:
+    def _evaluate(self, _wide: Any, /, *batch: Any) -> Outcome:
         self._prepare()
         with mode(False):
             return self.layout.whole(self._outcome(batch))
@@ -106,26 +111,5 @@ class Step:
         depends_on(self, "model")
         depends_on(self, "loss")
         with using_stream(self.stream), self.layout.reading_params(self.dtype):
-            result = self.loss(self.model, *self.layout.split(batch))
-        loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
-        if not isinstance(metrics, Mapping) or not all(isinstance(name, str) for name in metrics):
-            raise TypeError(
-                "the loss function must return a scalar or (scalar, metrics), with the metrics in "
-                f"a dict by name; the second item is a {type(metrics).__name__}"
-            )
-        if "loss" in metrics:
-            raise ValueError("the metric name 'loss' is taken by the loss itself; choose another")
-        named = {name: _scalar(value, f"the metric {name!r}") for name, value in metrics.items()}
-        scalar = _scalar(loss, "the loss")
-        if not jnp.issubdtype(dtype := as_array(loss).dtype, jnp.floating):
-            raise TypeError(f"the loss must be a real floating-point number, got {dtype}")
-        return scalar, named
-
-
-def _scalar(value: Any, name: str) -> Array:
-    if value is None or isinstance(value, tuple | list | Mapping | str):
-        raise TypeError(f"{name} must be a scalar, got {type(value).__name__}")
-    array = as_array(value)
-    if array.ndim:
-        raise ValueError(f"{name} must be a scalar, got the shape {array.shape}; take its mean")
-    return array.astype(jnp.promote_types(array.dtype, np.float32))
+            result = call_loss(self.loss, self.model, self.layout.split(batch))
+        return as_outcome(result)

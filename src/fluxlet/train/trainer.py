@@ -20,9 +20,10 @@ from fluxlet.train.guard import PATIENCE
 from fluxlet.train.history import History
 from fluxlet.train.journal import Journal
 from fluxlet.train.layout import Layout
+from fluxlet.train.objective import Outcome
 from fluxlet.train.progress import Means
 from fluxlet.train.sharding import new_layout
-from fluxlet.train.step import Outcome, Step, compute_dtype
+from fluxlet.train.step import Step, compute_dtype
 
 
 class Trainer:
@@ -117,7 +118,7 @@ class Trainer:
         return self._layout.is_main
 
     def step(self, *batch: Any) -> jax.Array:
-        """Train on one batch, and return its loss without waiting for it.
+        """Train on one batch, and return its loss. On a GPU it does not wait for the result.
 
         A step whose loss or gradient is not finite changes no weight, moment or statistic, and is
         counted in `skipped`. A run of 50 to 100 of them raises `FloatingPointError`.
