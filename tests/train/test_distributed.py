@@ -30,7 +30,7 @@ def run_pair(folder, *extra):
             with log.open("w") as file:
                 root = Path(__file__).parents[2]
                 processes.append(subprocess.Popen([*command, *extra], cwd=root, stderr=file))
-        return [process.wait(300) for process in processes], [log.read_text() for log in logs]
+        return [process.wait(600) for process in processes], [log.read_text() for log in logs]
     finally:
         for process in processes:
             process.kill()

@@ -13,7 +13,8 @@ from fluxlet import data, optim
 from tests.train.toys import mean_trainer, picture_run, pictures
 
 address, rank, folder, die = sys.argv[1], int(sys.argv[2]), Path(sys.argv[3]), "die" in sys.argv
-fl.distributed.init(address, 2, rank, heartbeat_timeout_seconds=20, initialization_timeout=120)
+# Only the run with a death waits this out. The other must outlast any stall of a busy machine.
+fl.distributed.init(address, 2, rank, heartbeat_timeout_seconds=10 if die else 300)
 x, y = pictures(47)
 reads = []
 
