@@ -24,6 +24,8 @@ from tests.gpu.cases import (
 from tests.nn import cases as layers
 from tests.oracle import assert_close, normal
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 
 @pytest.fixture(scope="module")
 def devices():
