@@ -59,3 +59,10 @@ def test_an_index_past_32_bits_does_not_wrap_to_another_row(dtype):
     ids = jnp.asarray(np.array([[1], [2**32 + 1]], dtype), dtype)
     for rows in fl.jit(lambda ids: (table(ids)[:, 0], bag(ids)))(ids):
         assert np.isnan(rows).tolist() == [[False, False], [True, True]]
+
+
+@pytest.mark.parametrize("cast", [fl.bf16, fl.f16])
+def test_a_half_precision_row_gets_the_gradient_of_every_use(cast):
+    table, ids = cast(nn.Embedding(2, 1)), np.zeros(4096, np.int32)
+    grads = fl.jit(lambda: fl.gradient(lambda m: m(ids).astype(np.float32).sum(), table))()
+    assert grads["weight"].tolist() == [[4096], [0]]

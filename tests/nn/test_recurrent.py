@@ -57,6 +57,18 @@ def test_the_program_does_not_grow_with_the_length(kind):
     assert short.count("\n") == long.count("\n")
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_half_precision_sums_the_gradient_of_every_step(kind):
+    layer = getattr(nn, kind)(1, 1, init=nn.init.ones, hidden_init=nn.init.zeros)
+
+    def gradient(model):
+        grads = fl.gradient(lambda m: m(np.ones((1, 2048, 1))).astype(np.float32).sum(), model)
+        return grads["hidden_weight"]
+
+    half = fl.bf16(layer)
+    assert_close(*fl.jit(lambda: (gradient(half), gradient(layer)))(), 3e-2)
+
+
 def test_a_learnt_state_serves_every_example():
     layer, start = nn.GRU(4, 3), fl.Param(normal(3))
     assert_close(*fl.jit(lambda: (layer(X, start), layer(X, jnp.stack([start.value] * 2))))())

@@ -16,6 +16,7 @@ from fluxlet.nn.init import glorot_uniform, zeros
 from fluxlet.ops import activations
 from fluxlet.ops.activations import Activation, tanh
 from fluxlet.ops.dense import dense
+from fluxlet.ops.floating import widened
 from fluxlet.ops.indexing import checked_lengths, without_padding
 from fluxlet.ops.recurrent import gru, lstm
 
@@ -86,7 +87,8 @@ class _Elman(_Recurrence):
 
     def _run(self, x: jax.Array, state: Any, lengths: jax.Array | None) -> tuple[jax.Array, Any]:
         inputs = dense(without_padding(x, lengths), self.weight, self.bias)
-        h, weight = self._initial(state, x), as_array(self.hidden_weight)
+        # The weight's gradient sums over the steps, which half precision could not do for long.
+        h, weight = self._initial(state, x), widened(self.hidden_weight)
         if any(self.activation is own for own in vars(activations).values()):
             return _cached_unroll(jax.lax.scan, self.activation, inputs, h, weight, lengths)
         # Any other may read handles or settings, which JAX's cache cannot see.
@@ -186,7 +188,7 @@ def _unroll(
 ) -> tuple[jax.Array, jax.Array]:
     def advance(h: jax.Array, now: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         time, x = now
-        new = activation(x + dense(h, weight))
+        new = activation(x + dense(h, weight.astype(h.dtype)))
         if lengths is None:
             return new, new
         live = (time < lengths)[:, None]

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlet.core import as_array
+from fluxlet.ops.floating import widened
 
 
 def checked_indices(indices: Any, count: int, noun: str, *, ignore: int | None = None) -> jax.Array:
@@ -47,8 +48,24 @@ def narrowed(indices: jax.Array, count: int) -> jax.Array:
 
 def take_rows(table: jax.Array, indices: jax.Array) -> jax.Array:
     """`table[indices]`, with NaN for an index out of range, a negative one included."""
-    indices = narrowed(indices, table.shape[0])
-    return table.at[indices].get(mode="fill", fill_value=np.nan, wrap_negative_indices=False)
+    take = _take_half if table.dtype.itemsize < 4 else _take
+    return take(table, narrowed(indices, table.shape[0]))
+
+
+def _take(table: jax.Array, indices: jax.Array, fill: float = np.nan) -> jax.Array:
+    return table.at[indices].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
+
+
+@jax.custom_jvp
+def _take_half(table: jax.Array, indices: jax.Array) -> jax.Array:
+    return _take(table, indices)
+
+
+@_take_half.defjvp
+def _take_half_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    # A row's gradient sums over its uses, and in bfloat16 that sum would stop growing after 256.
+    table, indices = primals
+    return _take_half(table, indices), _take(widened(tangents[0]), indices, 0).astype(table.dtype)
 
 
 def one_hot_or_nan(labels: jax.Array, classes: int, dtype: Any) -> jax.Array:
