@@ -152,6 +152,25 @@ def test_a_param_that_the_loss_does_not_read_is_left_alone(window, expected):
     assert_close([head.value for head in heads], expected)
 
 
+@pytest.mark.parametrize("precision", [None, "bf16"])
+def test_a_param_that_is_read_only_inside_a_transform_trains(precision):
+    def total(m, x):
+        parts = [
+            fl.jit(lambda x: m[0] * x)(x),
+            fl.remat(lambda x: m[1] * x)(x),
+            fl.vmap(lambda x: m[2] * x)(x),
+            fl.scan(lambda carry, x: (carry, m[3] * x), 0.0, x)[1],
+            fl.cond(x[0] > 0, lambda: m[4] * x, lambda: x),
+            fl.gradient(lambda x: (m[5] * x).sum(), x),
+            m[6].T * x,
+        ]
+        return sum(part.sum() for part in parts)
+
+    model = [fl.Param(np.float32(1)) for _ in range(6)] + [fl.Param(np.ones((1, 1), np.float32))]
+    fl.Trainer(model, total, optim.Descent(1), precision=precision).step(np.float32([1]))
+    assert [param.value.item() for param in model] == [0] * 7
+
+
 @pytest.mark.parametrize("devices", [None, "all"])
 def test_a_float64_model_gets_all_the_digits_of_a_numpy_batch(devices):
     w = fl.f64(fl.Param(np.float32(1)))
