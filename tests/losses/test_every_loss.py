@@ -20,6 +20,7 @@ SOFT = np.float32([[0.2, 0.8, 0], [1, 0, 0], [0.1, 0.3, 0.6], [0, 0.5, 0.5]])
 WEIGHT = np.float32([0.5, 2, 1])
 SEQUENCES = np.array([[1, 1, 2], [2, 1, 0], [0, 0, 0]])
 LENGTHS = {"input_lengths": np.array([6, 4, 3]), "target_lengths": np.array([3, 2, 0])}
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 
 class Case(NamedTuple):

@@ -75,7 +75,7 @@ OPS = {
 }
 X, W = normal(BATCH, 5, 6), normal(6, 24) / 2
 DX, DW = normal(BATCH, 5, 6, seed=2), normal(6, 24, seed=2)
-pytestmark = pytest.mark.parametrize("name", OPS)
+pytestmark = [pytest.mark.parametrize("name", OPS), pytest.mark.usefixtures("quick_compilation")]
 
 
 @functools.cache
