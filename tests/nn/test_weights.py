@@ -41,6 +41,36 @@ def test_a_complex_input_keeps_its_imaginary_part():
     assert nn.Dense(1, 1, init=nn.init.ones)(np.array([[2j]])).item() == 2j
 
 
+class Fused(fl.Module):
+    def __init__(self):
+        self.w, self.b, self.alpha = (fl.Param(np.ones(shape)) for shape in ((1, 1, 2, 2), 2, ()))
+
+    def __call__(self, x):
+        return ops.conv_bias_act(x, self.w, self.b, z=x, alpha=self.alpha)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.ConvTranspose((1, 1), 2, 2, init=nn.init.ones),
+        nn.Scale(2),
+        nn.Bilinear(2, 2, 2, init=nn.init.ones),
+        nn.Chain(lambda x: x[:1, :2, :2], nn.Scale(2), nn.Upsample(size=(1, 4097))),
+        nn.SkipConnection(nn.Chain(lambda x: x[:1, :1, :1], nn.Scale(2))),
+        Fused(),
+    ],
+    ids=["bias", "Scale", "Bilinear", "Upsample", "broadcast branch", "conv_bias_act"],
+)
+def test_half_precision_sums_the_gradient_of_every_pixel(layer):
+    def gradients(model, x):
+        grads = fl.gradient(lambda m: m(x).astype(np.float32).sum(), model)
+        return jnp.concatenate([gradient.ravel() for gradient in grads.values()])
+
+    half, x = fl.bf16(layer), np.ones((16, 16, 16, 2), np.float32)
+    run = fl.jit(lambda x: (gradients(half, x.astype(jnp.bfloat16)), gradients(layer, x)))
+    assert_close(*run(x), 1e-2)
+
+
 def test_a_layer_with_weights_may_be_an_activation():
     layer = nn.Dense(2, 3, nn.Scale(3, bias=False))
     assert "activation.weight" in fl.params(layer).paths

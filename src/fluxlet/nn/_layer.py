@@ -11,6 +11,7 @@ import numpy as np
 from fluxlet.core import Module, Param, as_array, call_text, next_key, supervised
 from fluxlet.nn.init import zeros
 from fluxlet.ops.activations import Activation, gelu_erf, gelu_tanh, relu, swish
+from fluxlet.ops.floating import repeated_over
 
 Initialiser = Callable[..., Any]
 # An initialiser, an array or a Param.
@@ -163,5 +164,5 @@ def _takes_key(init: Initialiser) -> bool:
 def activated(y: jax.Array, bias: Any, activation: Activation | None) -> jax.Array:
     """`activation(y + bias)`, where either may be None."""
     if bias is not None:
-        y += jax.lax.broadcast_to_rank(as_array(bias, y.dtype), y.ndim)
+        y += repeated_over(as_array(bias, y.dtype), y)
     return y if activation is None else activation(y)

@@ -15,6 +15,7 @@ from fluxlet.core import Module, as_array
 from fluxlet.nn._arguments import checked_callable
 from fluxlet.nn._layer import Parts, can_fuse
 from fluxlet.nn.weight_norm import WeightNorm
+from fluxlet.ops.floating import repeated_over
 
 AnyLayer = Callable[..., Any]
 
@@ -211,7 +212,8 @@ def _add(a: Any, b: Any) -> Any:
             f"Expected branches of one shape to add; got {a.shape} and {b.shape}. "
             "Project one of them, with a Dense layer or a 1x1 convolution."
         )
-    return as_array(a) + as_array(b)
+    a, b = as_array(a), as_array(b)
+    return a + b if a.shape == b.shape else repeated_over(a, b) + repeated_over(b, a)
 
 
 def _takes_only_two(connection: AnyLayer) -> bool:

@@ -17,6 +17,7 @@ from fluxlet.nn._layer import Fusing, Init, Weighted, activated
 from fluxlet.nn.init import glorot_uniform, ones
 from fluxlet.ops.activations import Activation
 from fluxlet.ops.dense import dense
+from fluxlet.ops.floating import repeated_over
 
 
 class Dense(Fusing):
@@ -96,8 +97,8 @@ class Bilinear(Weighted):
         check_last_axes(y, (second,))
         if x.shape[:-1] != y.shape[:-1]:
             raise ValueError(f"Expected equal leading axes; got {x.shape} and {y.shape}.")
-        forms = dense(x, as_array(self.weight).reshape(first, second * out))
-        products = (forms.reshape(*y.shape, out) * y[..., None]).sum(-2)
+        forms = dense(x, as_array(self.weight).reshape(first, second * out)).reshape(*y.shape, out)
+        products = (forms * repeated_over(y[..., None], forms)).sum(-2)
         return activated(products, self.bias, self.activation)
 
 
@@ -129,5 +130,5 @@ class Scale(Weighted):
     def __call__(self, x: Any) -> jax.Array:
         x = self._input(x)
         check_last_axes(x, self.weight.shape)
-        scaled = x * jax.lax.broadcast_to_rank(as_array(self.weight), x.ndim)
+        scaled = x * repeated_over(as_array(self.weight), x)
         return activated(scaled, self.bias, self.activation)

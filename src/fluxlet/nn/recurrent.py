@@ -68,7 +68,7 @@ class _Recurrence(Weighted):
             raise ValueError(
                 f"Expected a state of shape {shape} or {shape[1:]}; got {state.shape}."
             )
-        return jnp.broadcast_to(state, shape)
+        return jnp.broadcast_to(widened(state), shape).astype(x.dtype)
 
 
 class _Elman(_Recurrence):

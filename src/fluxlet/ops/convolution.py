@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from fluxlet.ops.activations import relu
-from fluxlet.ops.floating import as_float, widened
+from fluxlet.ops.floating import as_float, repeated_over, widened
 from fluxlet.ops.geometry import Padding, Sizes, Window, per_axis
 from fluxlet.ops.native.conv_fused import convolve_bias_relu
 from fluxlet.ops.native.conv_primitive import convolve, data_gradient, filter_gradient
@@ -75,7 +75,7 @@ def conv_bias_act(
         return y if activation in (None, relu) else activation(y)
     y = _scaled(alpha, convolve(x, w, problem))
     y = y if z is None else y + _scaled(beta, z)
-    y = y if b is None else y + jax.lax.broadcast_to_rank(b, y.ndim)
+    y = y if b is None else y + repeated_over(b, y)
     return y if activation is None else activation(y)
 
 
@@ -224,6 +224,5 @@ def _scaled(factor: Any, array: jax.Array) -> jax.Array:
     if _is_constant(factor, 1):
         return array
     # A Python float must reach a float64 array unrounded.
-    return array * jnp.asarray(
-        factor if isinstance(factor, float) else as_float(factor), array.dtype
-    )
+    factor = jnp.asarray(factor if isinstance(factor, float) else as_float(factor), array.dtype)
+    return array * repeated_over(factor, array)

@@ -14,10 +14,24 @@ def as_float(x: Any) -> jax.Array:
     return x if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(jnp.float32)
 
 
+def is_half(x: jax.Array) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4
+
+
 def widened(x: Any) -> jax.Array:
     """`x` in at least float32: half precision overflows in powers and loses long sums."""
     x = as_float(x)
-    return x.astype(jnp.float32) if x.dtype.itemsize < 4 else x
+    return x.astype(jnp.float32) if is_half(x) else x
+
+
+def repeated_over(x: jax.Array, like: jax.Array) -> jax.Array:
+    """`x`, ready to broadcast against `like`, with its gradient summed in at least float32.
+
+    XLA sums a broadcast's gradient in its own type, and bfloat16 stops growing after 256 terms.
+    """
+    if not is_half(x):
+        return jax.lax.broadcast_to_rank(x, like.ndim)
+    return jnp.broadcast_to(widened(x), jnp.broadcast_shapes(x.shape, like.shape)).astype(x.dtype)
 
 
 def check_not_traced(op: str, name: str, value: Any) -> None:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlet.core import as_array
-from fluxlet.ops.floating import widened
+from fluxlet.ops.floating import is_half, widened
 
 
 def checked_indices(indices: Any, count: int, noun: str, *, ignore: int | None = None) -> jax.Array:
@@ -48,7 +48,7 @@ def narrowed(indices: jax.Array, count: int) -> jax.Array:
 
 def take_rows(table: jax.Array, indices: jax.Array) -> jax.Array:
     """`table[indices]`, with NaN for an index out of range, a negative one included."""
-    take = _take_half if table.dtype.itemsize < 4 else _take
+    take = _take_half if is_half(table) else _take
     return take(table, narrowed(indices, table.shape[0]))
 
 

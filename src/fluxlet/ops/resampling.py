@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlet.core import as_array
-from fluxlet.ops.floating import as_float, check_not_traced, widened
+from fluxlet.ops.floating import as_float, check_not_traced, is_half, widened
 from fluxlet.ops.geometry import checked_padding, per_axis
 
 # Our names, which are PyTorch's, and NumPy's for the same thing.
@@ -97,7 +97,7 @@ def upsample(
     check_upsampling(scale, size, mode, align_corners)
     points = _INTERPOLATION_POINTS[mode]
     x = as_array(x) if points == 1 else as_float(x)
-    y = x if points == 1 else widened(x)
+    y = widened(x) if is_half(x) else x
     for axis, (new, step) in enumerate(_sizes_and_steps(x, scale, size), start=1):
         if points == 1:
             y = _nearest(y, axis, new, step)

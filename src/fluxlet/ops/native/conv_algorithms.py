@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from fluxlet.ops import activations
+from fluxlet.ops.floating import repeated_over
 from fluxlet.ops.native import conv_rewrites, library
 from fluxlet.ops.native.conv_problem import Convolution, Pass, with_xla
 
@@ -45,7 +46,7 @@ def with_kernels(
 
 
 def with_bias_relu(y: jax.Array, bias: jax.Array | None, relu: bool) -> jax.Array:
-    y = y if bias is None else y + jax.lax.broadcast_to_rank(bias, y.ndim)
+    y = y if bias is None else y + repeated_over(bias, y)
     return activations.relu(y) if relu else y
 
 

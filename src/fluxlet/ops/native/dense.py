@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from fluxlet.ops import activations
+from fluxlet.ops.floating import repeated_over
 from fluxlet.ops.native import library
 from fluxlet.ops.native.derivative import with_backward
 from fluxlet.ops.native.kernel import Kernel
@@ -29,7 +30,7 @@ FUSED_ACTIVATIONS = (
 def affine(x: Array, w: Array, b: Array | None, *, transposed: bool) -> Array:
     """`x @ w + b` in plain JAX; a `transposed` weight is stored `(out, in)`."""
     y = jnp.tensordot(x, w, ((x.ndim - 1,), (int(transposed),)))
-    return y if b is None else y + jax.lax.broadcast_to_rank(b, y.ndim)
+    return y if b is None else y + repeated_over(b, y)
 
 
 def _dense(
