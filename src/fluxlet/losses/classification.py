@@ -202,15 +202,15 @@ def accuracy(
 
 
 def _has_right_sign(
-    logits: jax.Array, target: jax.Array, ignore_index: int | None
+    prediction: jax.Array, target: jax.Array, ignore_index: int | None
 ) -> tuple[jax.Array, jax.Array]:
     """1 or 0 for each yes-or-no target, or NaN for any other; and which of them count."""
-    if jnp.issubdtype(logits.dtype, jnp.integer):
+    logits, target = paired("accuracy", prediction, target)
+    if jnp.issubdtype(prediction.dtype, jnp.integer):
         raise TypeError(
-            f"accuracy expects scores, not predicted classes; got {logits.dtype} of shape "
-            f"{logits.shape}. Leave out the argmax."
+            f"accuracy expects scores, not predicted classes; got {prediction.dtype} of shape "
+            f"{prediction.shape}. Leave out the argmax."
         )
-    logits, target = paired("accuracy", logits, target)
     counted = jnp.full(target.shape, True) if ignore_index is None else target != ignore_index
     stray = counted & ~(jnp.abs(target) <= 1)
     if not isinstance(stray, jax.core.Tracer) and stray.any():
