@@ -19,6 +19,7 @@ from tests.oracle import (
 
 OPTIONS = ("stride", "padding", "dilation", "groups", "flip")
 TOLERANCES = [(np.float64, 1e-12), (np.float32, 2e-5)]
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 
 def by_definition(x, w, dy, stride, padding, dilation, groups, flip):
