@@ -10,6 +10,8 @@ namespace {
 constexpr int64_t kFewRows = 8;
 // So few columns would leave most lanes of a tile empty, all along a depth of at least kDeep.
 constexpr int64_t kFewColumns = kLanes / 4, kDeep = 4 * kLanes;
+// The turned copies are not blocked, so this bounds their size.
+constexpr int64_t kLongest = 1 << 18;
 
 void transpose(const float* from, int64_t rows, int64_t columns, float* to) {
   for (int64_t i = 0; i < rows; ++i) {
@@ -37,7 +39,8 @@ void multiply_turned(Team& team, const Matmul& m) {
 void multiply(Team& team, const Matmul& m) {
   if (m.rows <= kFewRows && !m.a_transposed) {
     multiply_streaming(team, m);
-  } else if (m.columns <= kFewColumns && m.depth >= kDeep) {
+  } else if (m.columns <= kFewColumns && m.depth >= kDeep &&
+             std::max(m.rows, m.depth) <= kLongest) {
     multiply_turned(team, m);
   } else {
     return multiply_in_blocks(team, m);
