@@ -8,7 +8,11 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
-_LIBRARIES = sys.stdlib_module_names | {"jax", "jaxlib", "numpy", "scipy", "optax", "torch"}
+# Any other installed package is looked into, since it may be the user's own.
+_LIBRARIES = sys.stdlib_module_names.union(
+    ["jax", "jaxlib", "ml_dtypes", "numpy", "scipy", "optax", "chex", "einops", "torch"],
+    ["sklearn", "pandas", "matplotlib", "PIL", "tqdm", "pytest", "_pytest"],
+)
 _OURS = __name__.partition(".")[0]
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 
