@@ -20,6 +20,23 @@ int64_t work_of(const Sweep& sweep) {
   return sweep.pixels() * (sweep.taps() + 8) * sweep.groups / kLanes;
 }
 
+// Few taps use each input too seldom to pay for a copy. So a box of long rows is visited in parts,
+// of which only the thin ones at the sides touch padding.
+template <class Visit>
+void for_each_part(const Sweep& sweep, const Box& box, Visit visit) {
+  const SweepAxis& w = sweep.axes[2];
+  const Range all = box.ranges[3];
+  const int64_t past_last = w.source.size - w.source.first - (w.taps - 1) * w.tap_step;
+  const Range inside{
+      std::max(all.begin, ceil_div(std::max<int64_t>(-w.source.first, 0), w.source.step)),
+      std::min(all.end, ceil_div(std::max<int64_t>(past_last, 0), w.source.step))};
+  const bool long_rows = std::max(w.source.size, w.target.size) >= 48;
+  if (sweep.taps() > 9 || !long_rows || inside.size() <= 0) return visit(box);
+  for (const Range columns : {inside, Range{all.begin, inside.begin}, Range{inside.end, all.end}}) {
+    if (columns.size() > 0) visit(Box{{box.ranges[0], box.ranges[1], box.ranges[2], columns}});
+  }
+}
+
 void sweep_box(const Sweep& sweep, const Box& box, Range channels, const Operands& operands) {
   if (box.pixels() == 0) return;
   Scratch<int64_t> targets(box.pixels());
@@ -39,19 +56,39 @@ void sweep_box(const Sweep& sweep, const Box& box, Range channels, const Operand
                      operands.epilogue.from_column(channels.begin)});
 }
 
+void sum_box(const Sweep& sweep, const Box& box, Range channels, const float* x, const float* dy,
+             float* dw, Table rows) {
+  const int64_t width = round_up(channels.size(), kLanes), pixels = box.pixels();
+  const bool ragged = width > channels.size();
+  const Patches patches(sweep, box, x, channels, 1, ragged);
+  Scratch<int64_t> targets(pixels);
+  target_pixels(sweep, box).list(targets);
+  // The gradients of a run of pixels lie side by side.
+  const int64_t run = box.ranges[3].size() == sweep.axes[2].count ? pixels : box.ranges[3].size();
+  Scratch<> packed(ragged ? run * width : 0);
+  for (int64_t first = 0; first < pixels; first += run) {
+    const float* factors = dy + targets[first] + channels.begin;
+    if (ragged) pack(factors, sweep.groups, run, channels.size(), packed, width);
+    multiply_lanewise({sweep.taps(), run, channels.size(), patches.data(), patches.taps(),
+                       patches.pixels() + first, ragged ? packed : factors,
+                       ragged ? width : sweep.groups, dw + channels.begin, rows, true});
+  }
+}
+
 }  // namespace
 
 void sweep_depthwise(Team& team, const std::vector<Sweep>& phases, const Operands& operands) {
   const Sweep& largest = phases.front();
   const Pieces channels = Pieces::of_size(largest.groups, kChannels, 16);
   const Boxes boxes = boxes_for(largest, channels);
-  share(team, work_of(largest) * phases.size(), boxes.count() * channels.count(),
-        [&](int64_t item) {
-          const Range some_channels = channels[take_digit(item, channels.count())];
-          for (const Sweep& phase : phases) {
-            sweep_box(phase, boxes[item].within(phase), some_channels, operands);
-          }
-        });
+  share(
+      team, work_of(largest) * phases.size(), boxes.count() * channels.count(), [&](int64_t item) {
+        const Range some_channels = channels[take_digit(item, channels.count())];
+        for (const Sweep& phase : phases) {
+          for_each_part(phase, boxes[item].within(phase),
+                        [&](const Box& part) { sweep_box(phase, part, some_channels, operands); });
+        }
+      });
 }
 
 void filter_gradient_depthwise(Team& team, const Convolution& conv, const float* x, const float* dy,
@@ -67,17 +104,10 @@ void filter_gradient_depthwise(Team& team, const Convolution& conv, const float*
 
   share(team, work_of(sweep), channels.count() * parts.count(), [&](int64_t item) {
     const Range lanes = channels[take_digit(item, channels.count())], part = parts[item];
-    const int64_t width = round_up(lanes.size(), kLanes);
-    const bool ragged = width > lanes.size();
+    clear_rows(sums[item] + lanes.begin, rows, sweep.taps(), lanes.size());
     for (int64_t i = part.begin; i < part.end; ++i) {
-      const Box box = boxes[i];
-      const Patches patches(sweep, box, x, lanes, 1, ragged);
-      const float* factors = dy + target_pixels(sweep, box).first + lanes.begin;
-      Scratch<> packed(ragged ? box.pixels() * width : 0);
-      if (ragged) pack(factors, conv.groups, box.pixels(), lanes.size(), packed, width);
-      multiply_lanewise({sweep.taps(), box.pixels(), lanes.size(), patches.data(), patches.taps(),
-                         patches.pixels(), ragged ? packed : factors, ragged ? width : conv.groups,
-                         sums[item] + lanes.begin, rows, i > part.begin});
+      for_each_part(sweep, boxes[i],
+                    [&](const Box& box) { sum_box(sweep, box, lanes, x, dy, sums[item], rows); });
     }
   });
   sums.add_up(team);

@@ -135,6 +135,34 @@ void request(const Sweep& sweep, const Array array, int64_t size, const float* d
   });
 }
 
+// Where a block of channels starts in each of the nine taps.
+using Taps = std::array<int64_t, 9>;
+
+Taps taps_of(const Sweep& sweep, int64_t group, Range depth, Range columns) {
+  const int64_t corner =
+      depth.begin * sweep.target_channels() + group * sweep.columns + columns.begin;
+  Taps taps;
+  sweep.for_each_tap(
+      [corner, next = taps.begin()](int64_t tap) mutable { *next++ = tap + corner; });
+  return taps;
+}
+
+// Fills `rows` and `columns` of `to`.
+void transform_taps(const float* filter, const Taps taps, int64_t row_step, Range rows,
+                    Range columns, const Matrices to) {
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    const float* at = filter + (row - rows.begin) * row_step;
+    for_each_vector(columns.size(), [&](int64_t c, int64_t lanes) FLUXLET_INLINE_LAMBDA {
+      const auto get = [&](int j, Vec(&line)[3]) FLUXLET_INLINE_LAMBDA {
+        FLUXLET_UNROLL
+        for (int i = 0; i < 3; ++i) line[i] = load(at + taps[3 * i + j] + c, lanes);
+        return true;
+      };
+      transform<3, 6, from_filter>(get, Writer{to.at(row, columns.begin + c), to.point_step});
+    });
+  }
+}
+
 }  // namespace
 
 int64_t tile_count(const Sweep& sweep) {
@@ -199,26 +227,21 @@ void request_target(const Sweep& sweep, const float* target, Range tiles, Range 
 }
 
 void transform_filter(const Sweep& sweep, const float* filter, int64_t group, Range depth,
-                      Range columns, const Matrices& matrices) {
-  const Matrices to = matrices;
-  // One square of channels at a time, whose nine taps stay in the L1 cache.
-  alignas(64) float packed[9 * 16 * 16];
+                      Range columns, const Matrices& to) {
+  if (!sweep.transposed) {
+    const Taps taps = taps_of(sweep, group, depth, columns);
+    return transform_taps(filter, taps, sweep.target_channels(), {0, to.rows}, {0, to.columns}, to);
+  }
+  // One square of channels is turned at a time, so that its nine taps stay in the L1 cache.
+  alignas(64) float turned[9 * 16 * 16];
   for (int64_t row = 0; row < to.rows; row += 16) {
     for (int64_t column = 0; column < to.columns; column += 16) {
-      const Range rows{depth.begin + row, std::min(depth.begin + row + 16, depth.end)};
-      const Range lanes{columns.begin + column, std::min(columns.begin + column + 16, columns.end)};
-      pack_filter(sweep, filter, group, rows, lanes, packed, 16);
-      for (int64_t c = 0; c < lanes.size(); c += kLanes) {
-        for (int64_t r = 0; r < rows.size(); ++r) {
-          const auto taps = [&](int j, Vec(&line)[3]) FLUXLET_INLINE_LAMBDA {
-            FLUXLET_UNROLL
-            for (int i = 0; i < 3; ++i)
-              line[i] = load(packed + ((3 * i + j) * rows.size() + r) * 16 + c);
-            return true;
-          };
-          transform<3, 6, from_filter>(taps, Writer{to.at(row + r, column + c), to.point_step});
-        }
-      }
+      const Range rows{row, std::min(row + 16, to.rows)},
+          lanes{column, std::min(column + 16, to.columns)};
+      pack_filter(sweep, filter, group, rows + depth.begin, lanes + columns.begin, turned, 16);
+      Taps taps;
+      for (int64_t tap = 0; tap < 9; ++tap) taps[tap] = tap * rows.size() * 16;
+      transform_taps(turned, taps, 16, rows, lanes, to);
     }
   }
 }
@@ -226,14 +249,12 @@ void transform_filter(const Sweep& sweep, const float* filter, int64_t group, Ra
 void restore_filter(const Sweep& sweep, const Matrices& matrices, int64_t group, Range depth,
                     Range columns, float* filter) {
   const Matrices from = matrices;
-  float* taps[9];
-  float** tap = taps;
-  sweep.for_each_tap([&](int64_t offset) { *tap++ = filter + offset + group * sweep.columns; });
+  const Taps taps = taps_of(sweep, group, depth, columns);
   for_each_vector(columns.size(), [&](int64_t c, int64_t lanes) FLUXLET_INLINE_LAMBDA {
     for (int64_t row = 0; row < depth.size(); ++row) {
-      const int64_t at = (depth.begin + row) * sweep.target_channels() + columns.begin + c;
+      float* at = filter + row * sweep.target_channels() + c;
       const auto put = [&](int i, int j, Vec sum)
-                           FLUXLET_INLINE_LAMBDA { store(taps[3 * i + j] + at, sum, lanes); };
+                           FLUXLET_INLINE_LAMBDA { store(at + taps[3 * i + j], sum, lanes); };
       transform<6, 3, from_sums>(Reader{from.at(row, c), from.point_step}, put);
     }
   });

@@ -66,6 +66,12 @@ FLUXLET_TEST(direct_convolutions_in_many_blocks) {
   check("direct", {3, 1, 256, 16, square(16, 1)});
   check("direct", {3, 1, 3, 16, square(36, 3)});
   check("direct", {2, 20, 4, 4, square(20, 3)});
+  for (const int64_t stride : {1, 2, 3}) {
+    const Axis wide =
+        make_axis(between(48, 60), 3, stride, between(1, 2), between(0, 3), between(0, 3));
+    check("direct",
+          {2, between(2, 3) * 8, 1, 1, {make_axis(1, 1), make_axis(5, 3, stride, 1, 1, 1), wide}});
+  }
   check("direct", {2, 272, 1, 1, square(24, 3, 2)});
   check("direct", {1, 1, 2, 3, {make_axis(1, 1), make_axis(1, 1), make_axis(1500, 600, 7)}});
 }
