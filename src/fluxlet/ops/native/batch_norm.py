@@ -42,6 +42,8 @@ def _native_normalize_batch(
     if shard_count() > 1:
         overall = sum_over_shards(mean) / shard_count()
         mean, var = overall, sum_over_shards(var + jnp.square(mean - overall)) / shard_count()
+    if not relu:  # Then a residual sum usually follows, and XLA makes one pass of the two.
+        return normalize(x, mean, var, weight, bias, eps=eps, relu=False), mean, var
     (y,) = library.call("batch_normalize", [x, mean, var, weight, bias], [x.shape], sizes, [eps])
     return y, mean, var
 
