@@ -188,8 +188,8 @@ def measure(names: list[str], rounds: int, seconds: float) -> dict[str, dict[str
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.operators", description=__doc__)
     parser.add_argument("--only", nargs="+", default=[""], help="parts of the shapes' names")
-    parser.add_argument("--rounds", type=int, default=3, help="turns that each contender takes")
-    parser.add_argument("--seconds", type=float, default=0.08, help="length of a turn")
+    parser.add_argument("--rounds", type=int, default=4, help="turns that each contender takes")
+    parser.add_argument("--seconds", type=float, default=0.06, help="length of a turn")
     parser.add_argument("--json", type=Path, help="write the results to this file")
     options = parser.parse_args()
     names = [name for name in SHAPES if any(part in name for part in options.only)]
@@ -203,7 +203,7 @@ def main() -> None:
     print(f"{'':24}{''.join(f'{name:>16}' for name in PASSES)}{'all three':>10}")
     rows = output["rows"] = measure(names, options.rounds, options.seconds)
     if dense := [row["ratio"] for name, row in rows.items() if SHAPES[name].is_dense_3x3]:
-        print(f"3x3 with stride 1, geometric mean: {statistics.geometric_mean(dense):.2f}x")
+        print(f"3x3 with stride 1, on average: {statistics.mean(dense):.2f}x")
     if options.json:
         options.json.write_text(json.dumps(output, indent=1) + "\n")
 
