@@ -62,7 +62,7 @@ else()
       OUTPUT_VARIABLE jaxlib_dir OUTPUT_STRIP_TRAILING_WHITESPACE)
     set(XLA_INCLUDE_DIR ${jaxlib_dir}/include)
   endif()
-  add_library(ffi OBJECT ffi/handler.cc)
+  add_library(ffi OBJECT ffi/handler.cc ffi/heap.cc)
   target_include_directories(ffi SYSTEM PRIVATE ${XLA_INCLUDE_DIR})
 endif()
 

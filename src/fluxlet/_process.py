@@ -9,17 +9,19 @@ import jax
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
+keeps_memory = False
 memory_status = "left to the allocator"
 
 
 def configure_process() -> None:
     """Allow float64 on request, cache every compiled program, and keep freed memory."""
-    global memory_status
+    global keeps_memory, memory_status
     jax.config.update("jax_explicit_x64_dtypes", "allow")
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         # With our kernels most programs compile in less than JAX's threshold of one second.
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    if os.environ.get("FLUXLET_KEEP_MEMORY") == "0" or not keep_freed_memory():
+    keeps_memory = os.environ.get("FLUXLET_KEEP_MEMORY") != "0" and keep_freed_memory()
+    if not keeps_memory:
         return
     # Each step that waits in a queue would hold temporaries of its own, which the heap then keeps.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
