@@ -1,5 +1,6 @@
 """What `import fluxlet` adds to `import jax`. Run as `python -m benchmarks.import_time`."""
 
+import os
 import statistics
 import subprocess
 import sys
@@ -18,7 +19,9 @@ print(middle - start, perf_counter() - middle)
 
 def import_seconds() -> list[float]:
     """The time to import JAX, and then Fluxlet, in a new process."""
-    output = subprocess.check_output([sys.executable, "-c", _TIMED_IMPORTS], text=True)
+    environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}  # Installed code has bytecode.
+    command = [sys.executable, "-c", _TIMED_IMPORTS]
+    output = subprocess.check_output(command, env=environment, text=True)
     return [float(word) for word in output.split()]
 
 
