@@ -3,6 +3,7 @@
 #include <cmath>
 #include <condition_variable>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <deque>
 #include <map>
@@ -115,15 +116,20 @@ bool register_test(const char* name, void (*body)()) { return tests().emplace(na
 
 }  // namespace fluxlet::testing
 
-// Takes the name of the instruction set that it was built for, then optionally part of a test's
-// name.
+// FLUXLET_ISA names what this program was built for. The check cannot wait for main: the kernels
+// register themselves before that, already with their own instructions.
+__attribute__((constructor(101))) static void skip_unless_supported() {
+  constexpr int kSkipped = 77;
+  const char* isa = std::getenv("FLUXLET_ISA");
+  if (isa && !fluxlet_cpu_supports(isa)) std::_Exit(kSkipped);
+}
+
+// Optionally takes part of a test's name.
 int main(int argc, char** argv) {
   using namespace fluxlet::testing;
-  constexpr int kSkipped = 77;
-  if (argc > 1 && !fluxlet_cpu_supports(argv[1])) return kSkipped;
   int passed = 0, failed = 0;
   for (const auto& [name, body] : tests()) {
-    if (argc > 2 && name.find(argv[2]) == std::string::npos) continue;
+    if (argc > 1 && name.find(argv[1]) == std::string::npos) continue;
     generator.seed(0);
     try {
       body();
