@@ -23,6 +23,8 @@ def test_a_chain_is_indexed_by_position_name_and_slice():
         model["tail"]
     with pytest.raises(AttributeError, match="tail"):
         _ = model.tail
+    with pytest.raises(AttributeError, match=r"Use fl\.params\(model\)"):
+        model.parameters()
 
 
 def test_a_reversed_slice_keeps_its_order():

@@ -71,7 +71,9 @@ class _Container(Module):
         self.layers[self._key(index)] = checked_callable(self, f"layer {index}", layer)
 
     def __getattr__(self, name: str) -> Any:
-        return self._named()[name] if name in self._named() else object.__getattribute__(self, name)
+        if name in self._named():
+            return self._named()[name]
+        return super().__getattr__(name)  # type: ignore[misc]
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._named():
