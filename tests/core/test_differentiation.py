@@ -100,6 +100,21 @@ def test_a_failed_gradient_says_why_and_changes_nothing(f, options, error, messa
     assert int(model.layers[0].calls) == 0
 
 
+@pytest.mark.parametrize("transform", [fl.gradient, fl.backward])
+def test_a_forward_pass_made_beforehand_is_pointed_out(transform):
+    model = Linear()
+    output = model(X)
+    with pytest.raises(TypeError, match="loss function, not its result"):
+        transform(output.sum(), model)
+    with pytest.warns(UserWarning, match="read none of the model's Params"):
+        transform(lambda _: output.sum(), model)
+
+
+def test_a_loss_that_reads_only_frozen_params_gets_no_warning():
+    frozen, spare = fl.freeze(Linear()), fl.Param(1.0)
+    assert fl.gradient(lambda m: total(m[0], X), [frozen, spare])[spare] == 0
+
+
 def test_integers_alone_cannot_be_differentiated():
     with pytest.raises(TypeError, match="nothing to differentiate"):
         fl.gradient(lambda x: x * 1.0, 2)

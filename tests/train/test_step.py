@@ -133,6 +133,13 @@ def test_a_frozen_backbone_costs_no_backward_pass_and_keeps_its_statistics():
     assert (trainer.compilations, backward_passes) == (2, [1])
 
 
+def test_a_loss_that_calls_a_copy_of_the_model_gets_a_warning():
+    model = classifier()
+    trainer = fl.Trainer(fl.cpu(model), lambda _, x: model(x).sum(), optim.Descent())
+    with pytest.warns(UserWarning, match="read none of the model's Params"):
+        trainer.step(normal(2, 4))
+
+
 def test_a_wholly_frozen_model_stays_exactly_as_it_is():
     trainer = mean_trainer(optim.AdamW(0.1, weight_decay=0.1), start=1)
     fl.freeze(trainer.model)

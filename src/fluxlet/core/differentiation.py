@@ -59,6 +59,7 @@ def value_and_gradient(
 
 def backward(f: Callable[..., Any], wrt: Any, *args: Any) -> jax.Array:
     """Add the gradient of `f` into the `.grad` of each Param that it reaches; return its value."""
+    _check_function(f)
     found = params_among(trainable_visits(wrt))
     if not found:
         raise TypeError("fl.backward needs Params to add into; for bare arrays, use fl.gradient.")
@@ -131,6 +132,7 @@ class _GradientFrame(Frame):
 def _value_and_gradient(
     frame: _GradientFrame, f: Callable[..., Any], wrt: Any, args: Sequence[Any]
 ) -> tuple[Any, Any]:
+    _check_function(f)
     visits = trainable_visits(wrt)
     found = params_among(visits)
     if not (found or isinstance(wrt, Params | Module)):
@@ -159,6 +161,13 @@ def _for_params(
     with LOCK:
         point = [param.value for param in live]
     result, gradients = frame.differentiate(at, point)
+    if live and frame.values.keys().isdisjoint(found):
+        warnings.warn(
+            "The loss read none of the model's Params, so nothing will train. Call the model "
+            "inside the loss, and call the one that the loss is given: fl.gpu, fl.f16 and the "
+            "like return a copy.",
+            stacklevel=3,
+        )
     return result, indexed_grads(Index(list(live.values()), list(live), wrt), gradients)
 
 
@@ -187,6 +196,14 @@ def _for_arrays(
     point = [as_array(leaves[place]) for place in chosen]
     result, gradients = frame.differentiate(lambda values: f(build(leaves, values), *args), point)
     return result, build([None] * len(leaves), gradients)
+
+
+def _check_function(f: Any) -> None:
+    if not callable(f):
+        raise TypeError(
+            f"A gradient needs the loss function, not its result; got {_kind(f)}. For "
+            "loss(model, x, y), write fl.gradient(loss, model, x, y), and fl.backward likewise."
+        )
 
 
 def _is_floating(x: Any) -> bool:
