@@ -182,6 +182,7 @@ def test_what_looks_like_state_but_is_not_saved_is_pointed_out(path):
         fl.save(path, tree)
     named = {line.split()[0] for line in str(caught[0].message).splitlines()[1:]}
     assert named == {"epoch", "hidden", "optimizer"}
+    assert "its .state" in str(caught[0].message)
 
 
 def test_a_buffer_may_hold_a_jax_key(path):

@@ -162,7 +162,7 @@ def _left_out(tree: Any) -> str:
         elif is_array(visit.node):
             reasons[visit.path] = BARE_ARRAY
         elif isinstance(visit.node, Optimizer):
-            reasons[visit.path] = "an Optimizer, whose state only a Trainer's own save method keeps"
+            reasons[visit.path] = "an Optimizer; save and load its .state in its place"
     return "".join(f"\n  {path} is {reason}" for path, reason in reasons.items())
 
 
