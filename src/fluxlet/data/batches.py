@@ -47,10 +47,12 @@ def is_torch_tensor(value: Any) -> bool:
 
 
 def from_torch(tensor: Any) -> np.ndarray:
-    """A tensor's numbers, sharing its memory where NumPy can."""
+    """A tensor's numbers, sharing its memory if it is on the CPU."""
     tensor = tensor.detach().cpu()
-    if str(tensor.dtype) == "torch.bfloat16":
-        return tensor.float().numpy().astype(jnp.bfloat16)
+    if str(tensor.dtype) == "torch.bfloat16":  # PyTorch hands NumPy only the dtypes that NumPy has.
+        import torch
+
+        return tensor.view(torch.int16).numpy().view(jnp.bfloat16)
     return tensor.numpy()
 
 

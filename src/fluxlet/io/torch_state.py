@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
-import jax.numpy as jnp
 import numpy as np
 
+from fluxlet.data.batches import from_torch, is_torch_tensor
 from fluxlet.io.filling import Source, prepare_fill
 from fluxlet.io.memory import aligned_copy
 from fluxlet.io.torch_flatten import flattened_inputs, reordered
@@ -88,14 +88,7 @@ def _as_numpy(name: str, tensor: Any) -> np.ndarray:
             f"load_torch expects tensors, but {name!r} is a mapping. If this is a training "
             "checkpoint, pass the entry that holds the model's state dict."
         )
-    if not type(tensor).__module__.startswith("torch"):
-        return np.asarray(tensor)
-    import torch
-
-    tensor = tensor.detach().cpu()
-    if tensor.dtype == torch.bfloat16:  # PyTorch hands NumPy only the dtypes that NumPy has.
-        return tensor.view(torch.int16).numpy().view(jnp.bfloat16)
-    return tensor.numpy()
+    return from_torch(tensor) if is_torch_tensor(tensor) else np.asarray(tensor)
 
 
 def _in_our_layout(node: Any, arrays: Arrays) -> Arrays:
