@@ -151,7 +151,7 @@ class Fit:
         bar = ProgressBar(title, total, journal.batches, journal.means, show)
         metrics = None
         try:
-            if finished := self._steps(bar, total):
+            if self._steps(bar, total):
                 bar.measure()
                 metrics = journal.means.result() | self._validate()
         finally:
@@ -160,7 +160,7 @@ class Fit:
         if skipped := (after.skipped - after.overflows) - (before.skipped - before.overflows):
             message = f"{title}: skipped {skipped} steps whose loss or gradient was not finite"
             warnings.warn(message, RuntimeWarning, stacklevel=5)
-        if finished and metrics is not None:
+        if metrics is not None:
             journal.finish_epoch(metrics)
             for callback in self.callbacks:
                 callback.on_epoch(trainer, dict(metrics))
