@@ -172,7 +172,10 @@ class Trainer:
             self._fit.stopped = True
 
     def evaluate(self, loader: Iterable[Any]) -> dict[str, float]:
-        """The mean `"loss"` and metrics over `loader`, in test mode, weighted by batch size."""
+        """The mean `"loss"` and metrics over `loader`, weighted by batch size.
+
+        Layers run in test mode, unless `fl.trainmode` has pinned them.
+        """
         check_loader(loader, "the loader", 1)
         self._layout.align(loader)
         means = Means(finite_only=False)
