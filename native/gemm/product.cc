@@ -2,11 +2,13 @@
 
 #include <algorithm>
 
+#include "simd/math.h"
+
 namespace fluxlet {
 namespace {
 
-// Rows past the end repeat the last one, and are not stored.
-template <int kRows, int kVectors, bool kLanewise, class Index>
+// Rows past the end repeat the last one, and are not stored. In a whole tile all lanes are columns.
+template <int kRows, int kVectors, bool kLanewise, bool kWhole = false, class Index>
 FLUXLET_INLINE void tile(const Product<Index>& p, int64_t row, int64_t rows, int64_t column) {
   const float* a[kRows];
   Vec sums[kRows][kVectors];
@@ -24,6 +26,7 @@ FLUXLET_INLINE void tile(const Product<Index>& p, int64_t row, int64_t rows, int
   const float* b = p.b + column;
   const Index a_depth = p.a_depth;
   const int64_t depth = p.depth, b_step = p.b_step;
+#pragma GCC unroll 2
   for (int64_t k = 0; k < depth; ++k, b += b_step) {
     const int64_t offset = a_depth[k];
     Vec b_row[kVectors];
@@ -39,7 +42,7 @@ FLUXLET_INLINE void tile(const Product<Index>& p, int64_t row, int64_t rows, int
     }
   }
 
-  const int64_t last_lanes = p.columns - column - (kVectors - 1) * kLanes;
+  const int64_t last_lanes = kWhole ? kLanes : p.columns - column - (kVectors - 1) * kLanes;
   const auto each_sum = [&](auto visit) __attribute__((always_inline)) {
     FLUXLET_UNROLL
     for (int i = 0; i < kRows; ++i) {
@@ -54,27 +57,28 @@ FLUXLET_INLINE void tile(const Product<Index>& p, int64_t row, int64_t rows, int
   if (p.accumulate) {
     each_sum([](Vec& sum, float* c, int, int64_t lanes) { sum += load(c, lanes); });
   }
-  if (p.epilogue.bias || p.epilogue.relu) {
+  if (const float* bias = p.epilogue.bias) {
     each_sum([&](Vec& sum, float*, int v, int64_t lanes) {
-      sum = p.epilogue.activate(sum + p.epilogue.load_bias(column + v * kLanes, lanes));
+      sum += load(bias + column + v * kLanes, lanes);
     });
   }
+  if (p.epilogue.relu) each_sum([](Vec& sum, float*, int, int64_t) { sum = larger(Vec{}, sum); });
   each_sum([](Vec& sum, float* c, int, int64_t lanes) { store(c, sum, lanes); });
 }
 
-template <int kVectors, bool kLanewise, class Index>
+template <int kVectors, bool kLanewise, bool kWhole, class Index>
 __attribute__((noinline)) void sweep_panel(const Product<Index>& p, int64_t column) {
   // Eight row pointers are what x86's integer registers can hold beside the loop's own.
   constexpr int kRows = kVectors == kPanelVectors ? 6 : 8;
   int64_t row = 0;
   // Two tiles of four rows beat one of six and one of two.
   for (; p.rows - row >= kRows && (kRows == 8 || p.rows - row != 8); row += kRows) {
-    tile<kRows, kVectors, kLanewise>(p, row, kRows, column);
+    tile<kRows, kVectors, kLanewise, kWhole>(p, row, kRows, column);
   }
   for (; p.rows - row > 2; row += 4) {
-    tile<4, kVectors, kLanewise>(p, row, std::min<int64_t>(p.rows - row, 4), column);
+    tile<4, kVectors, kLanewise, kWhole>(p, row, std::min<int64_t>(p.rows - row, 4), column);
   }
-  if (row < p.rows) tile<2, kVectors, kLanewise>(p, row, p.rows - row, column);
+  if (row < p.rows) tile<2, kVectors, kLanewise, kWhole>(p, row, p.rows - row, column);
 }
 
 template <int kVectors, bool kLanewise, class Index>
@@ -84,20 +88,33 @@ FLUXLET_INLINE void sweep_fitting_panel(const Product<Index>& p, int64_t column)
       return sweep_fitting_panel<kVectors - 1, kLanewise>(p, column);
     }
   }
-  sweep_panel<kVectors, kLanewise>(p, column);
+  sweep_panel<kVectors, kLanewise, false>(p, column);
 }
 
 template <bool kLanewise, class Index>
 void sweep_panels(const Product<Index>& p) {
-  for (int64_t column = 0; column < p.columns; column += kPanel) {
-    sweep_fitting_panel<kPanelVectors, kLanewise>(p, column);
+  int64_t column = 0;
+  for (; column + kPanel <= p.columns; column += kPanel) {
+    sweep_panel<kPanelVectors, kLanewise, true>(p, column);
   }
+  if (column < p.columns) sweep_fitting_panel<kPanelVectors, kLanewise>(p, column);
 }
 
 }  // namespace
 
 void multiply(const Product<Stride>& product) { sweep_panels<false>(product); }
 void multiply(const Product<Table>& product) { sweep_panels<false>(product); }
-void multiply_lanewise(const Product<Table>& product) { sweep_panels<true>(product); }
+
+// Nothing of A is used by two panels, so a few rows at a time go through all of them: that reads A
+// and writes C in the order of memory.
+void multiply_lanewise(const Product<Table>& product) {
+  const int64_t together = product.depth <= 9 ? 6 : 24;  // A long row of B is worth using again.
+  Product<Table> part = product;
+  for (int64_t row = 0; row < product.rows; row += together) {
+    part.rows = std::min(together, product.rows - row);
+    part.a_rows = product.a_rows + row, part.c_rows = product.c_rows + row;
+    sweep_panels<true>(part);
+  }
+}
 
 }  // namespace fluxlet
