@@ -35,7 +35,12 @@ void add_overlaps(const SweepAxis& phase, int64_t channels, const float* apart, 
 }  // namespace
 
 bool is_narrow(const Convolution& conv) {
-  return conv.groups == 1 && 2 * conv.in_channels <= kLanes && conv.axes[2].kernel > 1 &&
+  const Axis& width = conv.axes[2];
+  if (conv.groups > 1 || conv.in_channels >= kLanes || width.kernel == 1) return false;
+  // Vectors for a row, with taps as channels and without. A third fewer pay for the second pass.
+  const int64_t apart = width.output * ceil_div(width.kernel * conv.in_channels, kLanes);
+  const int64_t direct = width.input * width.kernel / width.stride;
+  return (2 * conv.in_channels <= kLanes || 3 * apart <= 2 * direct) &&
          image_floats(with_taps_as_channels(conv)) <= kMostFloats;
 }
 

@@ -7,11 +7,13 @@
 namespace fluxlet::winograd {
 namespace {
 
-// With these sizes the three sets of 36 matrices fill most of a 1 MiB cache.
-constexpr int64_t kColumns = 64, kManyTiles = 48, kSummedTiles = 16;
+// With AVX-512 the three sets of 36 matrices fill most of a 1 MiB cache. Narrower vectors leave
+// time to fetch from the next level, and gain more from larger blocks.
+constexpr int64_t kRoom = kLanes == 16 ? 1 : 2;
+constexpr int64_t kColumns = 64, kManyTiles = 48, kSummedTiles = 16 * kRoom, kLeastPart = 64;
 // Up to this many weights for each point, a panel of the transformed filter stays cached between
 // blocks of tiles. A larger one is transformed again for each.
-constexpr int64_t kSmallFilter = 64 * 64;
+constexpr int64_t kSmallFilter = 64 * 64 * kRoom;
 
 // y or dx. A panel is some columns of one group; a step is some channels of one tap in depth.
 class TileSweep {
@@ -23,7 +25,8 @@ class TileSweep {
         keeps_filter_(sweep.axes[0].taps * sweep.depth * round_up(columns_.largest(), kLanes) <=
                           kSmallFilter &&
                       tile_count(sweep) > kManyTiles),
-        channels_(Pieces::of_size(sweep.depth, keeps_filter_ ? kColumns : kColumns / 2, kLanes)),
+        channels_(
+            Pieces::of_size(sweep.depth, keeps_filter_ ? kColumns : kColumns / 2 * kRoom, kLanes)),
         blocks_(Pieces::of_size(tile_count(sweep), keeps_filter_ ? kManyTiles / 3 : kManyTiles,
                                 columns_.largest() > 32 ? 4 : 8)),
         steps_(sweep.axes[0].taps * channels_.count()),
@@ -110,8 +113,7 @@ void sum_tiles(Team& team, const Convolution& conv, const float* x, const float*
   const Pieces channels = Pieces::of_size(sweep.depth, kColumns, kLanes);
   const Pieces blocks = Pieces::of_size(tiles, kSummedTiles, 4);
   const int64_t items = sweep.groups * depth_taps * channels.count() * columns.count();
-  const Pieces parts(blocks.count(),
-                     std::min(PartialSums::wanted(items), tiles / (4 * kSummedTiles)));
+  const Pieces parts(blocks.count(), std::min(PartialSums::wanted(items), tiles / kLeastPart));
   const PartialSums sums(dw, conv.filter_size(), parts.count());
 
   share(team, sweep.work() / 2, items * parts.count(), [&](int64_t item) {
