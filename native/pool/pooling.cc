@@ -49,9 +49,20 @@ struct Pooling {
     return {std::max<int64_t>(start, 0), std::min(start + axis.kernel, axis.input)};
   }
 
+  // The outputs of a row before this one have a whole vector to their right, in y and in x.
+  int64_t roomy_columns() const {
+    const Axis& w = axes[2];
+    const int64_t spare = (kLanes - 1) / channels, room = w.input + w.before - w.kernel - spare;
+    return channels >= kLanes || room < 0 ? 0 : std::min(w.output - spare, room / w.stride + 1);
+  }
+
   // Calls visit(patch, offset in y, lanes) for each vector of `lanes` channels in `rows` of y.
+  // Part of a vector is slow to store. So if `may_overrun`, because the pixels to the right will be
+  // written afterwards, fewer channels than lanes are given as a whole vector.
   template <class Visit>
-  FLUXLET_INLINE void for_each_output(Range rows, Range some_channels, Visit visit) const {
+  FLUXLET_INLINE void for_each_output(Range rows, Range some_channels, bool may_overrun,
+                                      Visit visit) const {
+    const int64_t roomy = may_overrun ? roomy_columns() : 0;
     const Axis d = axes[0], h = axes[1], w = axes[2];
     const int64_t pitch = channels, row_step = w.input * pitch, slice_step = h.input * row_step;
     for (int64_t row = rows.begin; row < rows.end; ++row) {
@@ -66,7 +77,8 @@ struct Pooling {
           for (int64_t c = some_channels.begin; c < some_channels.end; c += kLanes) {
             visit(Patch{corner + across.begin * pitch + c, slices, height, width, slice_step,
                         row_step, pitch},
-                  (row * w.output + column) * pitch + c, some_channels.end - c);
+                  (row * w.output + column) * pitch + c,
+                  column < roomy ? kLanes : some_channels.end - c);
           }
         };
         // With constant sizes, the loops over the commonest windows unroll.
@@ -86,7 +98,7 @@ void pool(const Call& call, const Pooling& pooling, Reduce reduce) {
   const Pieces rows(pooling.batch * pooling.rows_per_image(), 8 * call.team.threads());
   share(call.team, pooling.work(), rows.count(), [&](int64_t item) {
     pooling.for_each_output(
-        rows[item], {0, pooling.channels},
+        rows[item], {0, pooling.channels}, true,
         [=](const Patch& patch, int64_t at, int64_t lanes)
             FLUXLET_INLINE_LAMBDA { store(y + at, reduce(patch, lanes), lanes); });
   });
@@ -116,7 +128,7 @@ void spread(const Call& call, const Pooling& pooling, Portion portion) {
       }
       const Range rows{image * pooling.rows_per_image(), (image + 1) * pooling.rows_per_image()};
       pooling.for_each_output(
-          rows, some_channels,
+          rows, some_channels, tiled,
           [=](const Patch& patch, int64_t at, int64_t lanes) FLUXLET_INLINE_LAMBDA {
             const auto portion_of = portion(patch, load(dy + at, lanes), lanes);
             patch.for_each([&](int64_t offset, int32_t number) FLUXLET_INLINE_LAMBDA {

@@ -39,6 +39,14 @@ FLUXLET_TEST(pooling_of_random_shapes) {
   for (int i = 0; i < 80; ++i) check(between(1, 3), between(1, 40), random_window(1));
 }
 
+FLUXLET_TEST(pooling_of_few_channels_in_windows_that_tile) {
+  for (int i = 0; i < 80; ++i) {
+    const int64_t size = between(1, 4), before = between(0, size - 1);
+    const Axis axis = make_axis(size * between(1, 9) - before, size, size, 1, before, 0);
+    check(between(1, 2), between(1, 17), {make_axis(1, 1), axis, axis});
+  }
+}
+
 FLUXLET_TEST(pooling_on_many_threads) {
   for (const Axis axis : {make_axis(40, 2, 2), make_axis(41, 2, 2), make_axis(40, 3, 2, 1, 1, 1)}) {
     check(1, 130, {make_axis(1, 1), axis, axis});
