@@ -53,19 +53,25 @@ void sum_box(const Sweep& sweep, const Box& box, Range groups, Range block, Rang
   const bool far_apart = sweep.source_channels() * sweep.axes[2].source.step % 256 == 0;
   const Patches patches(sweep, box, x, channels_of(sweep, groups, block), block.size(), far_apart);
   const int64_t pixels = box.pixels(), channels = sweep.target_channels();
-  const Pieces panels = Pieces::of_size(columns.size(), kPanel, kLanes);
   const bool is_packed = channels <= kPanel && sweep.columns % kLanes == 0;
-  Scratch<> packed(is_packed ? 0 : pixels * kPanel);
+  const int64_t step = is_packed ? channels : std::min(round_up(columns.size(), kLanes), kPanel);
+  Scratch<> packed(is_packed ? 0
+                             : pixels * std::min(round_up(columns.size(), step), kPackedColumns));
   dy += target_pixels(sweep, box).first;
   for (int64_t group = groups.begin; group < groups.end; ++group) {
-    for (int64_t p = 0; p < panels.count(); ++p) {
-      const int64_t width = panels[p].size(), step = is_packed ? channels : round_up(width, kLanes);
-      const int64_t channel = group * sweep.columns + columns.begin + panels[p].begin;
-      if (!is_packed) pack(dy + channel, channels, pixels, width, packed, step);
-      multiply(Product<Table>{sweep.taps() * block.size(), pixels, width,
+    const Range all = columns + group * sweep.columns;
+    for (int64_t j = all.begin; j < all.end; j += kPanel) {
+      const int64_t within = (j - all.begin) % kPackedColumns;
+      if (!is_packed && step < kPanel) {
+        pack(dy + j, channels, pixels, all.size(), packed, step);
+      } else if (!is_packed && within == 0) {
+        pack_strips<kPanel>(dy, channels, {0, pixels}, {j, std::min(j + kPackedColumns, all.end)},
+                            packed);
+      }
+      multiply(Product<Table>{sweep.taps() * block.size(), pixels, std::min(kPanel, all.end - j),
                               patches.data() + (group - groups.begin) * sweep.depth, patches.taps(),
-                              patches.pixels(), is_packed ? dy + channel : packed, step,
-                              dw + channel, rows, accumulate});
+                              patches.pixels(), is_packed ? dy + j : packed + within * pixels, step,
+                              dw + j, rows, accumulate});
     }
   }
 }

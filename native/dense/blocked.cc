@@ -11,7 +11,7 @@ namespace fluxlet {
 namespace {
 
 // The blocks of a and c and a panel of b stay in the L2 cache together.
-constexpr int64_t kBlockRows = 240, kBlockDepth = 256, kBlockColumns = 512, kPackedColumns = 128;
+constexpr int64_t kBlockRows = 240, kBlockDepth = 256, kBlockColumns = 512;
 // A transposed a is copied in strips of this many rows: whole tiles, and whole vectors.
 constexpr int64_t kStripRows = 48;
 // A small c with a long sum, such as a narrow layer's weight gradient, is shared out by depth.
@@ -51,28 +51,6 @@ Blocks choose_blocks(const Matmul& m, int64_t threads) {
     blocks.rows = Pieces(m.rows, round_up(blocks.rows.count(), threads), unit);
   }
   return blocks;
-}
-
-// Copies rows of a matrix into strips of kWidth columns, one after another, padded with zeros. It
-// reads in the order of memory, which is what the hardware prefetches best.
-template <int64_t kWidth>
-void pack_strips(const float* matrix, int64_t step, Range rows, Range columns, float* strips) {
-  constexpr int64_t kRowsAhead = 4;
-  const int64_t width = columns.size(), strip_size = rows.size() * kWidth;
-  for (int64_t k = rows.begin; k < rows.end; ++k, strips += kWidth) {
-    const float* from = matrix + k * step + columns.begin;
-    const float* ahead = matrix + std::min(k + kRowsAhead, rows.end - 1) * step + columns.begin;
-    float* to = strips;
-    int64_t j = 0;
-    for (; j + kWidth <= width; j += kWidth, to += strip_size) {
-      FLUXLET_UNROLL
-      for (int64_t v = 0; v < kWidth; v += kLanes) {
-        if (v % 16 == 0) __builtin_prefetch(ahead + j + v);
-        store(to + v, load(from + j + v));
-      }
-    }
-    for (; j < width; j += kLanes, to += kLanes) store(to, load(from + j, width - j));
-  }
 }
 
 void pack_panels(const Matmul& m, Range depth, Range columns, float* panels) {

@@ -64,4 +64,29 @@ void pack(const float* from, int64_t from_step, int64_t depth, int64_t columns, 
 void pack_transposed(const float* from, int64_t from_step, int64_t depth, int64_t columns,
                      float* panel, int64_t step);
 
+// How many columns to give `pack_strips` at a time.
+constexpr int64_t kPackedColumns = 128;
+
+// Copies rows of a matrix into strips of kWidth columns, one after another, padded with zeros. It
+// reads in the order of memory, which is what the hardware prefetches best.
+template <int64_t kWidth>
+void pack_strips(const float* matrix, int64_t step, Range rows, Range columns, float* strips) {
+  constexpr int64_t kRowsAhead = 4;
+  const int64_t width = columns.size(), strip_size = rows.size() * kWidth;
+  for (int64_t k = rows.begin; k < rows.end; ++k, strips += kWidth) {
+    const float* from = matrix + k * step + columns.begin;
+    const float* ahead = matrix + std::min(k + kRowsAhead, rows.end - 1) * step + columns.begin;
+    float* to = strips;
+    int64_t j = 0;
+    for (; j + kWidth <= width; j += kWidth, to += strip_size) {
+      FLUXLET_UNROLL
+      for (int64_t v = 0; v < kWidth; v += kLanes) {
+        if (v % 16 == 0) __builtin_prefetch(ahead + j + v);
+        store(to + v, load(from + j + v));
+      }
+    }
+    for (; j < width; j += kLanes, to += kLanes) store(to, load(from + j, width - j));
+  }
+}
+
 }  // namespace fluxlet
