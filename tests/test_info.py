@@ -1,5 +1,6 @@
 import os
 import platform
+import tomllib
 
 import jax
 import numpy as np
@@ -41,3 +42,8 @@ def test_it_says_why_plain_xla_is_in_use(unloaded):
     unloaded.setenv("FLUXLET_NATIVE", "0")
     assert fl.info().isa is None
     assert rows(fl.info())["kernels"] == "plain XLA (FLUXLET_NATIVE=0)"
+
+
+def test_the_version_is_the_one_that_is_packaged(pytestconfig):
+    project = tomllib.loads((pytestconfig.rootpath / "pyproject.toml").read_text())["project"]
+    assert fl.__version__ == project["version"]
