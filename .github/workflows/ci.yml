@@ -39,3 +39,6 @@ jobs:
       - if: matrix.packages
         run: sudo apt-get update && sudo apt-get install --yes ${{ matrix.packages }}
       - run: ${{ matrix.command }}
+        env:
+          # PyPI's PyTorch brings several gigabytes of CUDA libraries.
+          PIP_FIND_LINKS: https://download.pytorch.org/whl/cpu/torch/
