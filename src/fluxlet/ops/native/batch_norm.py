@@ -71,8 +71,15 @@ def _native_gradients(x: jax.Array, *others: Any, eps: float, relu: bool) -> Arr
     return dx, *sums
 
 
-_forward_kernel = Kernel(plain_normalize_batch, _native_normalize_batch, (0,), (0,))
-_backward_kernel = Kernel(_gradients, _native_gradients, (0, 5), (0,))
+def _outline(x: jax.Array, *_: Any, **__: Any) -> Arrays:
+    per_channel = jax.lax.full_like(widened(x), 0, shape=x.shape[-1:])
+    return x, per_channel, per_channel
+
+
+_forward_kernel = Kernel(
+    plain_normalize_batch, _native_normalize_batch, (0,), (0,), outline=_outline
+)
+_backward_kernel = Kernel(_gradients, _native_gradients, (0, 5), (0,), outline=_outline)
 
 
 def _forward(x: jax.Array, weight: Any, bias: Any, **options: Any) -> tuple[Arrays, Any]:

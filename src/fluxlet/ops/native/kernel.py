@@ -34,6 +34,9 @@ class Kernel:
 
     `separable` promises that all outputs are split, and that no example affects another. `vmap`
     then joins its axis to the batch, unless it maps an input that is not split.
+
+    `outline` returns arrays with the results' shapes and dtypes. It shortens the first step where
+    `portable` is slow to trace.
     """
 
     portable: Callable[..., tuple[jax.Array, ...]]
@@ -42,6 +45,7 @@ class Kernel:
     split_outputs: tuple[int, ...] = ()
     cuda: Callable[..., Sequence[jax.Array]] | None = None
     separable: bool = False
+    outline: Callable[..., Sequence[jax.Array]] | None = None
 
     def __call__(self, *arguments: Any, **options: Any) -> tuple[jax.Array, ...]:
         present = tuple(index for index, array in enumerate(arguments) if array is not None)
@@ -114,7 +118,11 @@ def _map_kernel(arrays: Sequence[Any], axes: Sequence[int | None], *, function: 
 def _result_types(*types: Any, function: _Use) -> Sequence[Any]:
     # Tracing would narrow a ShapeDtypeStruct's float64 to float32.
     shapes = (jax.core.ShapedArray(t.shape, t.dtype, weak_type=t.weak_type) for t in types)
-    return [jax.core.ShapedArray(r.shape, r.dtype) for r in jax.eval_shape(function, *shapes)]
+    outline = function.kernel.outline
+    results = jax.eval_shape(
+        functools.partial(function.run, outline) if outline else function, *shapes
+    )
+    return [jax.core.ShapedArray(r.shape, r.dtype) for r in results]
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, function: _Use, on_cuda: bool) -> Any:

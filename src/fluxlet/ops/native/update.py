@@ -64,6 +64,10 @@ def _adam_step(table: Array, row: Array, g: Array, *old: Array) -> list[Array]:
     return [jax.lax.select(c.live != 0, *pair) for pair in zip((x, m, v), old, strict=True)]
 
 
+def _adam_outline(table: Array, *arrays: Array) -> Sequence[Array]:
+    return arrays[len(table) :]
+
+
 def _native_adam(table: Array, *arrays: Array) -> Sequence[Array]:
     count = len(table)
     return library.call(
@@ -97,7 +101,7 @@ def _native_norms(*arrays: Array) -> Sequence[Array]:
 # No argument has this position, so every device runs the kernel on its own whole copy.
 _SPLIT_NOTHING = (-1,)
 
-_adam = Kernel(_portable_adam, _native_adam)
-_adam_on_replicas = Kernel(_portable_adam, _native_adam, _SPLIT_NOTHING)
+_adam = Kernel(_portable_adam, _native_adam, outline=_adam_outline)
+_adam_on_replicas = Kernel(_portable_adam, _native_adam, _SPLIT_NOTHING, outline=_adam_outline)
 _norms = Kernel(_portable_norms, _native_norms)
 _norms_on_replicas = Kernel(_portable_norms, _native_norms, _SPLIT_NOTHING)
