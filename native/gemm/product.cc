@@ -8,7 +8,7 @@ namespace fluxlet {
 namespace {
 
 // Rows past the end repeat the last one, and are not stored. In a whole tile all lanes are columns.
-template <int kRows, int kVectors, bool kLanewise, bool kWhole = false, class Index>
+template <int kRows, int kVectors, bool kLanewise, bool kWhole, class Index>
 FLUXLET_INLINE void tile(const Product<Index>& p, int64_t row, int64_t rows, int64_t column) {
   const float* a[kRows];
   Vec sums[kRows][kVectors];

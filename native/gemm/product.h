@@ -30,7 +30,6 @@ struct Epilogue {
   FLUXLET_INLINE Vec load_bias(int64_t column, int64_t count) const {
     return bias ? load(bias + column, count) : Vec{};
   }
-  FLUXLET_INLINE Vec activate(Vec sum) const { return relu ? fluxlet::relu(sum) : sum; }
 };
 
 // c[c_rows[i] + j] (+)= sum over k of a[a_rows[i] + a_depth[k]] * b[k * b_step + j].
