@@ -1,5 +1,6 @@
 """Lists the public names with their signatures. `make pin-api` writes the list to public.txt."""
 
+import ast
 import functools
 import inspect
 from pathlib import Path
@@ -64,6 +65,35 @@ def spelt(default):
     if default is inspect.Parameter.empty or not hasattr(default, "__name__"):
         return default
     return Name(default.__name__)
+
+
+def callers_broken_by(old, new):
+    """The lines of the listing `old` that allow a call which `new` refuses, or reads otherwise."""
+    now = dict(map(parsed, new))
+    pairs = zip(old, map(parsed, old), strict=True)
+    return [line for line, (name, was) in pairs if name not in now or not extends(now[name], was)]
+
+
+def parsed(line):
+    """A line's name, and its parameters as `{name: (position, takes a keyword, default)}`."""
+    name, bracket, rest = line.partition("(")
+    given = ast.parse(f"def f({rest if bracket else ')'}: ...").body[0].args
+    ordered = [*given.posonlyargs, *given.args]
+    defaults = [None] * (len(ordered) - len(given.defaults)) + given.defaults + given.kw_defaults
+    parameters = {
+        p.arg: (i if p in ordered else None, p not in given.posonlyargs, d and ast.unparse(d))
+        for i, (p, d) in enumerate(zip([*ordered, *given.kwonlyargs], defaults, strict=True))
+    }
+    stars = {"*": given.vararg, "**": given.kwarg}
+    return name, parameters | {star: (None, False, "()") for star in stars if stars[star]}
+
+
+def extends(new, old):
+    def is_kept(was, now):
+        return now and all(a is None or a is False or a == b for a, b in zip(was, now, strict=True))
+
+    optional = all(default for name, (*_, default) in new.items() if name not in old)
+    return optional and all(is_kept(was, new.get(name)) for name, was in old.items())
 
 
 class Name(str):
