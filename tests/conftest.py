@@ -2,7 +2,7 @@ import jax
 import pytest
 
 import fluxlet as fl
-from fluxlet.ops.native import library
+from fluxlet.ops.kernels.cpu import library
 
 jax.config.update("jax_num_cpu_devices", 4)
 

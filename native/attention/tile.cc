@@ -24,7 +24,7 @@ Visible visibility(const QueryBlock& block, Range keys) {
   return all ? Visible::kAll : any ? Visible::kSome : Visible::kNone;
 }
 
-// `_hashes` in ops/native/attention.py is the same function.
+// `_hashes` in ops/kernels/attention.py is the same function.
 FLUXLET_INLINE BitVec hash(BitVec seeds, uint32_t key) {
   BitVec bits = seeds + key * 0x9e3779b9u;
   bits = (bits ^ bits >> 16) * 0x85ebca6bu;

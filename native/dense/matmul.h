@@ -7,7 +7,7 @@
 
 namespace fluxlet {
 
-// In the order of FUSED_ACTIVATIONS in ops/native/dense.py.
+// In the order of FUSED_ACTIVATIONS in ops/kernels/dense.py.
 enum class Activation { kIdentity, kRelu, kGeluErf, kGeluTanh, kSwish };
 
 // c = activation(a b + bias), with a of rows x depth and b of depth x columns. An operand that is

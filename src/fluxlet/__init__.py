@@ -1,6 +1,6 @@
 """Deep learning on JAX, with plain-object models, one compiled step and fast CPU kernels."""
 
-from fluxlet import _process, data, losses, models, nn, ops, optim
+from fluxlet import _old_modules, _process, data, losses, models, nn, ops, optim
 from fluxlet._info import info
 from fluxlet.core import (
     Buffer,
@@ -104,4 +104,5 @@ __all__ = [
     "vmap",
 ]
 
+_old_modules.register()
 _process.configure_process()

@@ -8,7 +8,7 @@ from importlib import metadata
 import jax
 
 from fluxlet import _process
-from fluxlet.ops.native import library
+from fluxlet.ops.kernels.cpu import library
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

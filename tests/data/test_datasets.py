@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from fluxlet import data
-from fluxlet.data import datasets, download
+from fluxlet.data.builtin import datasets, download
 from tests.data.idx_files import idx_bytes
 
 DEBIAN_FOLDER = datasets._FASHION_MNIST.debian_folder

@@ -12,7 +12,8 @@ from jax.interpreters import mlir
 
 import fluxlet as fl
 from fluxlet import ops
-from fluxlet.ops.native.lowering import lower_on_cuda, new_primitive
+from fluxlet.ops.kernels.dispatch.lowering import lower_on_cuda, new_primitive
+from fluxlet.ops.kernels.gpu import cudnn_attention
 from fluxlet.placement.mesh import data_mesh
 from tests.gpu.cases import (
     CALLS,
@@ -37,7 +38,7 @@ CUDNN_VERSIONS = "jax._src.cudnn.fused_attention_stablehlo.cuda_versions"
 @pytest.fixture(autouse=True)
 def _with_cudnn(monkeypatch):
     """As if this machine had cuDNN and a GPU for it, whatever it has."""
-    monkeypatch.setattr("fluxlet.ops.native.cudnn._gpus_have_fused_attention", lambda: True)
+    monkeypatch.setattr(cudnn_attention, "_gpus_have_fused_attention", lambda: True)
     monkeypatch.setattr(CUDNN_VERSIONS, SimpleNamespace(cudnn_get_version=lambda: 91200))
 
 

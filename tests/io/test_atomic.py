@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import fluxlet as fl
-from fluxlet.io.atomic import check_writable, replacing
+from fluxlet.io.atomic_write import check_writable, replacing
 
 
 def filled(value):

@@ -7,7 +7,7 @@ from scipy import special, stats
 
 import fluxlet as fl
 from fluxlet import nn
-from fluxlet.models import generation
+from fluxlet.models.text import generation
 from tests.oracle import normal
 
 

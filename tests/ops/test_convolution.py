@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from fluxlet import ops
-from fluxlet.ops.native import conv_algorithms
+from fluxlet.ops.kernels.conv import cpu_algorithms
 from tests.oracle import (
     assert_close,
     assert_matches_float64,
@@ -279,11 +279,11 @@ def test_a_scan_runs_the_same_kernels():
 
 def test_a_search_is_timed_once():
     x, w = normal(2, 7, 7, 5), normal(3, 3, 5, 9)
-    before = conv_algorithms._fastest.cache_info().misses
+    before = cpu_algorithms._fastest.cache_info().misses
     for factor in (1, 2):
         y = jax.jit(functools.partial(ops.conv, algorithm="search", alpha=factor))(x, w)
         assert_close(y, factor * ops.conv(x, w, algorithm="xla"))
-    assert conv_algorithms._fastest.cache_info().misses == before + 1
+    assert cpu_algorithms._fastest.cache_info().misses == before + 1
 
 
 @pytest.mark.parametrize(

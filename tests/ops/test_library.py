@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from fluxlet import ops
-from fluxlet.ops.native import library
+from fluxlet.ops.kernels.cpu import library
 from tests.oracle import assert_close, kernels_in, normal
 
 X, W = normal(2, 5, 3), normal(1, 3, 4)
@@ -45,7 +45,7 @@ def test_the_fastest_instruction_set_is_the_default(unloaded, caplog):
 def test_without_a_library_plain_xla_runs_and_says_so_once(unloaded, tmp_path, caplog, content):
     if content:
         (tmp_path / "libfluxlet_baseline.so").write_bytes(content)
-    unloaded.setattr(ops.native, "__path__", [str(tmp_path)])
+    unloaded.setattr(ops.kernels.cpu, "__path__", [str(tmp_path)])
     assert kernels_of_a_right_convolution() == kernels_of_a_right_convolution() == set()
     (notice,) = notices(caplog)
     assert all(part in notice for part in ("plain XLA", "libfluxlet_baseline.so", "C++ compiler"))

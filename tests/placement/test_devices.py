@@ -10,7 +10,7 @@ import scipy.sparse
 
 import fluxlet as fl
 from fluxlet import data, nn
-from fluxlet.placement import backend, devices
+from fluxlet.placement import devices, gpu_preference
 from tests.core.models import Linear, Stack, X, noise, total
 from tests.oracle import assert_close
 
@@ -24,8 +24,8 @@ def other():
 def _no_preference(tmp_path, monkeypatch):
     for variable in ("XDG_CONFIG_HOME", "HOME"):
         monkeypatch.setenv(variable, str(tmp_path))
-    monkeypatch.delenv(backend.VARIABLE, raising=False)
-    monkeypatch.setattr(backend, "_noticed", set())
+    monkeypatch.delenv(gpu_preference.VARIABLE, raising=False)
+    monkeypatch.setattr(gpu_preference, "_noticed", set())
 
 
 def test_a_move_makes_a_new_tree_there(other):
@@ -131,17 +131,17 @@ def test_the_back_end_preference_outlasts_the_process(monkeypatch):
         fl.gpu_backend("TPU")
     script = "import fluxlet; print(fluxlet.gpu_backend())"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "AMD\n"
-    monkeypatch.setenv(backend.VARIABLE, "Metal")
+    monkeypatch.setenv(gpu_preference.VARIABLE, "Metal")
     assert fl.gpu_backend() == "Metal"
-    monkeypatch.setenv(backend.VARIABLE, "Vulkan")
-    with pytest.raises(ValueError, match=backend.VARIABLE):
+    monkeypatch.setenv(gpu_preference.VARIABLE, "Vulkan")
+    with pytest.raises(ValueError, match=gpu_preference.VARIABLE):
         fl.gpu_backend()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_preference_saved_by_an_editor_is_read(encoding):
     fl.gpu_backend("CUDA")
-    path = backend._preference_file()
+    path = gpu_preference._preference_file()
     path.write_text(" AMD\r\n\r\n", encoding=encoding)
     assert fl.gpu_backend() == "AMD"
     path.write_text("nonsense", encoding=encoding)

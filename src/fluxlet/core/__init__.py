@@ -5,15 +5,16 @@
 
 # ruff: noqa: F401
 from fluxlet.core.arrays import as_array
-from fluxlet.core.compilation import Jit, jit
-from fluxlet.core.control import cond, remat, scan
-from fluxlet.core.differentiation import backward, gradient, value_and_gradient
-from fluxlet.core.exclusion import atomic
-from fluxlet.core.frames import depends_on, eagerly
-from fluxlet.core.grads import Grads
-from fluxlet.core.handle import Handle, assign
-from fluxlet.core.mapping import fmap, fmap_with_path
-from fluxlet.core.modes import (
+from fluxlet.core.compiler.jit import Jit, jit
+from fluxlet.core.handles.frames import depends_on, eagerly
+from fluxlet.core.handles.handle import Handle, assign
+from fluxlet.core.handles.locking import atomic
+from fluxlet.core.handles.param import Buffer, Param, Transposed
+from fluxlet.core.handles.random import RandomStream, next_key, numpy_rng, seed, using_stream
+from fluxlet.core.handles.scopes import held_writes, params_as
+from fluxlet.core.model.fmap import fmap, fmap_with_path
+from fluxlet.core.model.grads import Grads
+from fluxlet.core.model.modes import (
     flags,
     freeze,
     load_flags,
@@ -23,18 +24,17 @@ from fluxlet.core.modes import (
     unfreeze,
     uses_batch_statistics,
 )
-from fluxlet.core.module import Module, modules, supervised
-from fluxlet.core.names import Names
-from fluxlet.core.overlays import held_writes, params_as
-from fluxlet.core.param import Buffer, Param, Transposed
-from fluxlet.core.parameters import Params, destructure, load_params, params
-from fluxlet.core.printing import call_text
-from fluxlet.core.purity import functional
-from fluxlet.core.randomness import RandomStream, next_key, numpy_rng, seed, using_stream
-from fluxlet.core.shapes import autosize, output_shape, summary
-from fluxlet.core.state import load_state, match_state, state
-from fluxlet.core.strays import untrained
-from fluxlet.core.vectorisation import vmap
+from fluxlet.core.model.module import Module, modules, supervised
+from fluxlet.core.model.params import Params, destructure, load_params, params
+from fluxlet.core.model.paths import Names
+from fluxlet.core.model.printing import call_text
+from fluxlet.core.model.state import load_state, match_state, state
+from fluxlet.core.transforms.control_flow import cond, remat, scan
+from fluxlet.core.transforms.functional import functional
+from fluxlet.core.transforms.gradient import backward, gradient, value_and_gradient
+from fluxlet.core.transforms.shape_inference import autosize, output_shape, summary
+from fluxlet.core.transforms.untrained_check import untrained
+from fluxlet.core.transforms.vmap import vmap
 
 __all__ = [
     "Buffer",

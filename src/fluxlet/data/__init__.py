@@ -1,10 +1,10 @@
 """Batching, splitting and a few real data sets."""
 
-from fluxlet.data.datasets import digits, fashion_mnist, mnist
-from fluxlet.data.idx import read_idx
+from fluxlet.data.builtin.datasets import digits, fashion_mnist, mnist
+from fluxlet.data.builtin.idx import read_idx
 from fluxlet.data.loader import DataLoader
 from fluxlet.data.randomness import batch_rng
-from fluxlet.data.views import kfolds, map_obs, split_obs
+from fluxlet.data.transforms import kfolds, map_obs, split_obs
 
 __all__ = [
     "DataLoader",

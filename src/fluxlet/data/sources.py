@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlet.data.batches import (
+from fluxlet.data.collate import (
     fields,
     from_torch,
     is_torch_tensor,

@@ -2,6 +2,6 @@
 
 from fluxlet.io.checkpoint import load, save
 from fluxlet.io.export import export
-from fluxlet.io.torch_state import load_torch
+from fluxlet.io.torch.load import load_torch
 
 __all__ = ["export", "load", "load_torch", "save"]

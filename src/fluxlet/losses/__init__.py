@@ -5,12 +5,12 @@ broadcast against a prediction, unless it is a scalar. Half precision is widened
 least float32.
 """
 
-from fluxlet.losses.alignment import ctc
+from fluxlet.losses._ctc import ctc
 from fluxlet.losses.binary import binary_cross_entropy, binary_focal, hinge, squared_hinge
 from fluxlet.losses.classification import accuracy, cross_entropy, focal, kl_divergence, nll
-from fluxlet.losses.metric import contrastive, triplet
-from fluxlet.losses.overlap import dice, tversky
+from fluxlet.losses.embedding import contrastive, triplet
 from fluxlet.losses.regression import huber, mae, mse, msle, poisson
+from fluxlet.losses.segmentation import dice, tversky
 
 __all__ = [
     "accuracy",

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from fluxlet.core import as_array
-from fluxlet.ops.floating import widened
+from fluxlet.ops.dtypes import widened
 
 
 def paired(loss: str, prediction: Any, target: Any) -> tuple[jax.Array, jax.Array]:

@@ -11,7 +11,7 @@ from fluxlet.losses._arguments import paired, reduced, spread, times_log
 from fluxlet.losses.binary import focal_factor
 from fluxlet.ops.cross_entropy import label_cross_entropy
 from fluxlet.ops.dropout import checked_probability
-from fluxlet.ops.floating import widened
+from fluxlet.ops.dtypes import widened
 from fluxlet.ops.indexing import checked_indices, one_hot_or_nan
 from fluxlet.ops.softmax import log_softmax
 

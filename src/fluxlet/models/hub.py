@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from fluxlet.io.atomic import FilePath
-from fluxlet.io.checkpoint import open_checkpoint
+from fluxlet.io.atomic_write import FilePath
+from fluxlet.io.checkpoint.file import open_checkpoint
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 

@@ -8,11 +8,11 @@ input to their type.
 from fluxlet.nn import init
 from fluxlet.nn.attention import MultiHeadAttention
 from fluxlet.nn.bidirectional import Bidirectional
-from fluxlet.nn.cache import KVCache
 from fluxlet.nn.containers import Chain, Maxout, Parallel, SkipConnection, flatten
 from fluxlet.nn.convolution import Conv, ConvTranspose, DepthwiseConv
 from fluxlet.nn.dropout import AlphaDropout, Dropout
 from fluxlet.nn.embedding import Embedding, EmbeddingBag
+from fluxlet.nn.kv_cache import KVCache
 from fluxlet.nn.linear import Bilinear, Dense, Scale
 from fluxlet.nn.normalisation import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RMSNorm
 from fluxlet.nn.pooling import (

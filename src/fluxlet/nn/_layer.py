@@ -11,7 +11,7 @@ import numpy as np
 from fluxlet.core import Module, Param, as_array, call_text, next_key, supervised
 from fluxlet.nn.init import zeros
 from fluxlet.ops.activations import Activation, gelu_erf, gelu_tanh, relu, swish
-from fluxlet.ops.floating import repeated_over
+from fluxlet.ops.dtypes import repeated_over
 
 Initialiser = Callable[..., Any]
 # An initialiser, an array or a Param.

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from fluxlet.core import RandomStream, as_array, using_stream
 from fluxlet.nn._arguments import checked_size
 from fluxlet.nn._layer import Initialiser, Sized
-from fluxlet.nn.cache import KVCache
 from fluxlet.nn.init import glorot_uniform
+from fluxlet.nn.kv_cache import KVCache
 from fluxlet.nn.linear import Dense
 from fluxlet.nn.positions import RotaryPositions
 from fluxlet.ops.attention import attention

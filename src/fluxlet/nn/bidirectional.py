@@ -10,7 +10,7 @@ from fluxlet.core import Module
 from fluxlet.nn._arguments import checked_callable
 from fluxlet.nn._layer import Parts
 from fluxlet.nn.containers import AnyLayer
-from fluxlet.ops.floating import as_float
+from fluxlet.ops.dtypes import as_float
 from fluxlet.ops.indexing import checked_lengths
 
 

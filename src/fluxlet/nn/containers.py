@@ -15,7 +15,7 @@ from fluxlet.core import Module, as_array
 from fluxlet.nn._arguments import checked_callable
 from fluxlet.nn._layer import Parts, can_fuse
 from fluxlet.nn.weight_norm import WeightNorm
-from fluxlet.ops.floating import repeated_over
+from fluxlet.ops.dtypes import repeated_over
 
 AnyLayer = Callable[..., Any]
 

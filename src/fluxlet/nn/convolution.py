@@ -10,8 +10,8 @@ from fluxlet.nn._layer import Fusing, Init, activated
 from fluxlet.nn.init import glorot_uniform
 from fluxlet.ops.activations import Activation
 from fluxlet.ops.convolution import conv_bias_act, conv_transpose
-from fluxlet.ops.geometry import Padding, Sizes, checked_output_padding, checked_padding, per_axis
-from fluxlet.ops.native.conv_problem import check_algorithm
+from fluxlet.ops.kernels.conv.problem import check_algorithm
+from fluxlet.ops.windows import Padding, Sizes, checked_output_padding, checked_padding, per_axis
 
 
 class _Convolution(Fusing):

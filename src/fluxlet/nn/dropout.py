@@ -9,7 +9,7 @@ from fluxlet.core import RandomStream
 from fluxlet.nn._layer import Layer
 from fluxlet.ops.activations import SELU_SATURATION
 from fluxlet.ops.dropout import checked_probability, dropout, keep_mask
-from fluxlet.ops.floating import as_float, widened
+from fluxlet.ops.dtypes import as_float, widened
 
 
 class Dropout(Layer):

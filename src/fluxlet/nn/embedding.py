@@ -10,7 +10,7 @@ from fluxlet.core import Param, as_array
 from fluxlet.nn._arguments import checked_size
 from fluxlet.nn._layer import Init, Layer, parameter
 from fluxlet.nn.init import normal
-from fluxlet.ops.floating import widened
+from fluxlet.ops.dtypes import widened
 from fluxlet.ops.indexing import checked_indices, take_rows
 
 _MODES = ("mean", "sum", "max")

@@ -17,7 +17,7 @@ from fluxlet.nn._layer import Fusing, Init, Weighted, activated
 from fluxlet.nn.init import glorot_uniform, ones
 from fluxlet.ops.activations import Activation
 from fluxlet.ops.dense import dense
-from fluxlet.ops.floating import repeated_over
+from fluxlet.ops.dtypes import repeated_over
 
 
 class Dense(Fusing):

@@ -20,7 +20,7 @@ from fluxlet.nn._layer import Fusing, Init, Weighted, activated, in_type_of
 from fluxlet.nn.init import ones, zeros
 from fluxlet.ops.activations import Activation
 from fluxlet.ops.batch_norm import batch_norm
-from fluxlet.ops.floating import as_float, widened
+from fluxlet.ops.dtypes import as_float, widened
 from fluxlet.ops.group_norm import group_norm
 from fluxlet.ops.layer_norm import layer_norm, rms_norm
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from fluxlet.nn._arguments import checked_window, spatial_input
 from fluxlet.nn._layer import Layer
-from fluxlet.ops.floating import as_float, widened
-from fluxlet.ops.geometry import Padding, Sizes, checked_padding, per_axis
+from fluxlet.ops.dtypes import as_float, widened
 from fluxlet.ops.pooling import max_pool, mean_pool
+from fluxlet.ops.windows import Padding, Sizes, checked_padding, per_axis
 
 
 class MaxPool(Layer):

@@ -8,7 +8,7 @@ import numpy as np
 
 from fluxlet.core import as_array
 from fluxlet.nn._layer import Layer
-from fluxlet.ops.floating import as_float, widened
+from fluxlet.ops.dtypes import as_float, widened
 
 
 class SinusoidalPositions(Layer):

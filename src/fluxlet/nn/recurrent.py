@@ -16,7 +16,7 @@ from fluxlet.nn.init import glorot_uniform, zeros
 from fluxlet.ops import activations
 from fluxlet.ops.activations import Activation, tanh
 from fluxlet.ops.dense import dense
-from fluxlet.ops.floating import widened
+from fluxlet.ops.dtypes import widened
 from fluxlet.ops.indexing import checked_lengths, without_padding
 from fluxlet.ops.recurrent import gru, lstm
 

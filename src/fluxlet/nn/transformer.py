@@ -7,8 +7,8 @@ import jax
 from fluxlet.nn._arguments import check_last_axes, checked_activation, checked_size
 from fluxlet.nn._layer import Initialiser, Sized, in_type_of
 from fluxlet.nn.attention import MultiHeadAttention
-from fluxlet.nn.cache import KVCache
 from fluxlet.nn.init import glorot_uniform
+from fluxlet.nn.kv_cache import KVCache
 from fluxlet.nn.linear import Dense
 from fluxlet.nn.normalisation import LayerNorm
 from fluxlet.nn.positions import RotaryPositions

@@ -8,7 +8,7 @@ import numpy as np
 
 from fluxlet.core import Module, Param, as_array
 from fluxlet.nn._layer import Parts
-from fluxlet.ops.floating import widened
+from fluxlet.ops.dtypes import widened
 
 
 class WeightNorm(Module):

@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 
 from fluxlet.core import as_array
-from fluxlet.ops.floating import as_float, widened
-from fluxlet.ops.native.keep import keep
+from fluxlet.ops.dtypes import as_float, widened
+from fluxlet.ops.kernels.fusion_barrier import keep
 
 Activation = Callable[..., jax.Array]
 

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from fluxlet.core import as_array, next_key
-from fluxlet.ops.floating import check_not_traced
-from fluxlet.ops.native import attention as kernels
+from fluxlet.ops.dtypes import check_not_traced
+from fluxlet.ops.kernels import attention as kernels
 
 
 def attention(

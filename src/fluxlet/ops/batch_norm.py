@@ -6,8 +6,8 @@ from typing import Any
 import jax
 
 from fluxlet.ops.activations import relu
-from fluxlet.ops.floating import as_float, widened
-from fluxlet.ops.native.batch_norm import normalize, normalize_batch, plain_normalize_batch
+from fluxlet.ops.dtypes import as_float, widened
+from fluxlet.ops.kernels.batch_norm import normalize, normalize_batch, plain_normalize_batch
 
 
 def batch_norm(

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 
 from fluxlet.ops.activations import relu
-from fluxlet.ops.floating import as_float, repeated_over, widened
-from fluxlet.ops.geometry import Padding, Sizes, Window, per_axis
-from fluxlet.ops.native.conv_fused import convolve_bias_relu
-from fluxlet.ops.native.conv_primitive import convolve, data_gradient, filter_gradient
-from fluxlet.ops.native.conv_problem import Convolution, check_algorithm
+from fluxlet.ops.dtypes import as_float, repeated_over, widened
+from fluxlet.ops.kernels.conv.epilogue import convolve_bias_relu
+from fluxlet.ops.kernels.conv.primitive import convolve, data_gradient, filter_gradient
+from fluxlet.ops.kernels.conv.problem import Convolution, check_algorithm
+from fluxlet.ops.windows import Padding, Sizes, Window, per_axis
 
 
 def conv(

@@ -2,9 +2,9 @@
 
 import jax
 
-from fluxlet.ops.floating import widened
+from fluxlet.ops.dtypes import widened
 from fluxlet.ops.indexing import narrowed
-from fluxlet.ops.native import cross_entropy as kernels
+from fluxlet.ops.kernels import cross_entropy as kernels
 
 
 def label_cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from fluxlet.core import Transposed, as_array
-from fluxlet.ops.native import dense as kernels
+from fluxlet.ops.kernels import dense as kernels
 
 
 def dense(

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from fluxlet.core import next_key
-from fluxlet.core.randomness import avalanche
-from fluxlet.ops.floating import as_float, widened
+from fluxlet.core.handles.random import avalanche
+from fluxlet.ops.dtypes import as_float, widened
 
 
 def checked_probability(p: Any, name: str = "p") -> Any:

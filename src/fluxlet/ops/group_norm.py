@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fluxlet.ops.floating import as_float, widened
+from fluxlet.ops.dtypes import as_float, widened
 
 
 def _per_channel(name: str, values: Any, x: jax.Array) -> jax.Array:

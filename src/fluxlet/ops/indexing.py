@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlet.core import as_array
-from fluxlet.ops.floating import is_half, widened
+from fluxlet.ops.dtypes import is_half, widened
 
 
 def checked_indices(indices: Any, count: int, noun: str, *, ignore: int | None = None) -> jax.Array:

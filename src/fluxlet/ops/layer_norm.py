@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from fluxlet.core import as_array
-from fluxlet.ops.native import layer_norm as kernels
+from fluxlet.ops.kernels import layer_norm as kernels
 
 
 def layer_norm(x: Any, weight: Any = None, bias: Any = None, *, eps: float = 1e-5) -> jax.Array:

@@ -4,9 +4,9 @@ from typing import Any
 
 import jax
 
-from fluxlet.ops.floating import as_float
-from fluxlet.ops.geometry import Padding, Sizes, Window
-from fluxlet.ops.native import pooling as native
+from fluxlet.ops.dtypes import as_float
+from fluxlet.ops.kernels import pooling as native
+from fluxlet.ops.windows import Padding, Sizes, Window
 
 
 def max_pool(

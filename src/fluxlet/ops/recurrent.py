@@ -8,10 +8,10 @@ import jax.numpy as jnp
 
 from fluxlet.core import as_array
 from fluxlet.ops.dense import dense
-from fluxlet.ops.floating import as_float, widened
+from fluxlet.ops.dtypes import as_float, widened
 from fluxlet.ops.indexing import checked_lengths, without_padding
-from fluxlet.ops.native.cells import GRU, LSTM, Cell
-from fluxlet.ops.native.recurrent import recur
+from fluxlet.ops.kernels.recurrent import recur
+from fluxlet.ops.kernels.recurrent_cells import GRU, LSTM, Cell
 
 
 def lstm(

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlet.core import as_array
-from fluxlet.ops.floating import as_float, check_not_traced, is_half, widened
-from fluxlet.ops.geometry import checked_padding, per_axis
+from fluxlet.ops.dtypes import as_float, check_not_traced, is_half, widened
+from fluxlet.ops.windows import checked_padding, per_axis
 
 # Our names, which are PyTorch's, and NumPy's for the same thing.
 _PAD_MODES: dict[str, Any] = {

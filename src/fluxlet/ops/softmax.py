@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fluxlet.ops.floating import as_float, widened
+from fluxlet.ops.dtypes import as_float, widened
 
 Axis = int | tuple[int, ...]
 

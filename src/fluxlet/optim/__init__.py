@@ -1,12 +1,12 @@
 """Optimisation rules, and the Optimizer that runs them."""
 
 from fluxlet.optim import schedules
-from fluxlet.optim.adam import AdaBelief, Adam, AdaMax, AdamW, NAdam, OAdam, RAdam
-from fluxlet.optim.adaptive import AdaDelta, AdaGrad, AMSGrad, RMSProp
-from fluxlet.optim.composition import Chain, Groups
-from fluxlet.optim.descent import Descent, Lion, Momentum, Nesterov, Rprop
 from fluxlet.optim.ema import EMA
-from fluxlet.optim.modifiers import (
+from fluxlet.optim.optimizer import Optimizer, setup
+from fluxlet.optim.rules.adam import AdaBelief, Adam, AdaMax, AdamW, NAdam, OAdam, RAdam
+from fluxlet.optim.rules.adaptive import AdaDelta, AdaGrad, AMSGrad, RMSProp
+from fluxlet.optim.rules.base import Rule
+from fluxlet.optim.rules.clip_decay_accumulate import (
     AccumGrad,
     ClipGlobalNorm,
     ClipGrad,
@@ -14,9 +14,9 @@ from fluxlet.optim.modifiers import (
     SignDecay,
     WeightDecay,
 )
-from fluxlet.optim.muon import Muon
-from fluxlet.optim.optimizer import Optimizer, setup
-from fluxlet.optim.rule import Rule
+from fluxlet.optim.rules.composition import Chain, Groups
+from fluxlet.optim.rules.descent import Descent, Lion, Momentum, Nesterov, Rprop
+from fluxlet.optim.rules.muon import Muon
 
 __all__ = [
     "EMA",

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlet.core import Buffer, Jit, Names, Param, RandomStream, as_array, eagerly
-from fluxlet.optim.ranges import Range
-from fluxlet.optim.slots import place_beside, working_dtype
+from fluxlet.optim.engine.state import place_beside, working_dtype
+from fluxlet.optim.rules.validation import Range
 
 _DECAY = Range("from 0 to 1", lambda x: 0 <= x <= 1)
 

@@ -20,15 +20,15 @@ from fluxlet.core import (
     params,
     untrained,
 )
-from fluxlet.core.frames import current_frame
-from fluxlet.optim.composition import Chain, Select, selected, simple_rules
-from fluxlet.optim.gradients import by_position
-from fluxlet.optim.joint_stages import new_stage
-from fluxlet.optim.modifiers import ClipGlobalNorm, ClipNorm
-from fluxlet.optim.ranges import NON_NEGATIVE
-from fluxlet.optim.rule import Rule, checked_rule
-from fluxlet.optim.slots import Master, Slot, working_dtype
-from fluxlet.optim.stages import Flow, Stage, entry
+from fluxlet.core.handles.frames import current_frame
+from fluxlet.optim.engine.fused_stages import new_stage
+from fluxlet.optim.engine.gradients import by_position
+from fluxlet.optim.engine.stage import Flow, Stage, entry
+from fluxlet.optim.engine.state import Master, Slot, working_dtype
+from fluxlet.optim.rules.base import Rule, checked_rule
+from fluxlet.optim.rules.clip_decay_accumulate import ClipGlobalNorm, ClipNorm
+from fluxlet.optim.rules.composition import Chain, Select, selected, simple_rules
+from fluxlet.optim.rules.validation import NON_NEGATIVE
 
 
 def setup(rule: Rule, tree: Any) -> "Optimizer":

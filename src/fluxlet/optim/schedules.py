@@ -19,7 +19,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from fluxlet.optim.ranges import (
+from fluxlet.optim.rules.validation import (
     COUNT,
     NON_NEGATIVE,
     Count,

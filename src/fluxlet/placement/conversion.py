@@ -5,7 +5,7 @@ from typing import Any
 
 from fluxlet.core import Handle
 from fluxlet.core.arrays import is_array
-from fluxlet.core.mapping import current_values, map_leaves
+from fluxlet.core.model.fmap import current_values, map_leaves
 from fluxlet.tree import Visit, walk
 
 

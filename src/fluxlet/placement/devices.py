@@ -7,10 +7,10 @@ import numpy as np
 from jax.sharding import Sharding
 
 from fluxlet.core.arrays import is_wide
-from fluxlet.core.handle import checked_sharding, moved_to
-from fluxlet.core.watch import HOST_GENERATORS
-from fluxlet.placement.backend import gpu_device
+from fluxlet.core.handles.handle import checked_sharding, moved_to
+from fluxlet.core.tracing.dependencies import HOST_GENERATORS
 from fluxlet.placement.conversion import converted
+from fluxlet.placement.gpu_preference import gpu_device
 from fluxlet.placement.precision import in_precision
 from fluxlet.tree import walk
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from fluxlet.core import load_state, state
 from fluxlet.data.checks import checked_count
-from fluxlet.optim.ranges import COUNT, NON_NEGATIVE, Range
+from fluxlet.optim.rules.validation import COUNT, NON_NEGATIVE, Range
 
 if TYPE_CHECKING:
     from fluxlet.train.trainer import Trainer

@@ -20,14 +20,14 @@ from fluxlet.core import (
     value_and_gradient,
 )
 from fluxlet.core.arrays import is_wide
-from fluxlet.core.frames import current_frame
+from fluxlet.core.handles.frames import current_frame
 from fluxlet.optim import Optimizer
-from fluxlet.optim.gradients import by_position
-from fluxlet.optim.slots import place_beside, working_dtype
-from fluxlet.train.batches import Arguments, batch_size
-from fluxlet.train.guard import Guard, LossScale
-from fluxlet.train.layout import Layout
-from fluxlet.train.objective import Outcome, as_outcome, call_loss
+from fluxlet.optim.engine.gradients import by_position
+from fluxlet.optim.engine.state import place_beside, working_dtype
+from fluxlet.train.batch_arguments import Arguments, batch_size
+from fluxlet.train.loss_function import Outcome, as_outcome, call_loss
+from fluxlet.train.nonfinite import Guard, LossScale
+from fluxlet.train.parallel.single_device import Layout
 
 _PRECISIONS = {None: None, "bf16": jnp.bfloat16, "f16": jnp.float16}
 

@@ -8,21 +8,21 @@ from typing import Any
 import jax
 import numpy as np
 
-from fluxlet.core.frames import current_frame
-from fluxlet.data.batches import ready_for_jax
+from fluxlet.core.handles.frames import current_frame
+from fluxlet.data.collate import ready_for_jax
 from fluxlet.optim import Optimizer, Rule
-from fluxlet.optim.rule import checked_rule
-from fluxlet.train import saving
-from fluxlet.train.batches import Arguments, check_loader
+from fluxlet.optim.rules.base import checked_rule
+from fluxlet.train import checkpoint as saving
+from fluxlet.train.batch_arguments import Arguments, check_loader
 from fluxlet.train.callbacks import Callback
-from fluxlet.train.fitting import Fit
-from fluxlet.train.guard import PATIENCE
+from fluxlet.train.fit import Fit
 from fluxlet.train.history import History
 from fluxlet.train.journal import Journal
-from fluxlet.train.layout import Layout
-from fluxlet.train.objective import Outcome
+from fluxlet.train.loss_function import Outcome
+from fluxlet.train.nonfinite import PATIENCE
+from fluxlet.train.parallel.mesh import new_layout
+from fluxlet.train.parallel.single_device import Layout
 from fluxlet.train.progress import Means
-from fluxlet.train.sharding import new_layout
 from fluxlet.train.step import Step, compute_dtype
 
 

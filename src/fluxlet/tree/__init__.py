@@ -1,10 +1,10 @@
 """Trees of Python objects: taking them apart, walking them and building them again."""
 
-from fluxlet.tree.layout import Layout as Layout
-from fluxlet.tree.layout import counterparts as counterparts
-from fluxlet.tree.layout import first_leaves as first_leaves
-from fluxlet.tree.layout import flatten as flatten
 from fluxlet.tree.nodes import functor, isleaf, register, trainable
+from fluxlet.tree.structure import Layout as Layout
+from fluxlet.tree.structure import counterparts as counterparts
+from fluxlet.tree.structure import first_leaves as first_leaves
+from fluxlet.tree.structure import flatten as flatten
 from fluxlet.tree.traversal import Visit as Visit
 from fluxlet.tree.traversal import leaves
 from fluxlet.tree.traversal import walk as walk

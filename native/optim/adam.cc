@@ -1,0 +1,54 @@
+// Adam's update of many arrays, in place and in one pass over their memory.
+#include <cmath>
+
+#include "kernel.h"
+#include "optim/blocks.h"
+#include "simd/vec.h"
+
+namespace fluxlet {
+namespace {
+
+// A row of the first input.
+struct Coefficients {
+  float live, gradient_scale, beta1, beta2, step, second_scale, eps, decay;
+};
+
+FLUXLET_INLINE Vec square_root(Vec value) {
+  FLUXLET_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) value[lane] = std::sqrt(value[lane]);
+  return value;
+}
+
+void update(const Coefficients c, const float* gradient, float* weight, float* first, float* second,
+            Range range) {
+  const auto update_lanes = [&](int64_t i, int64_t count) {
+    const Vec g = c.gradient_scale * load(gradient + i, count), x = load(weight + i, count);
+    const Vec m = c.beta1 * load(first + i, count) + (1 - c.beta1) * g;
+    const Vec v = c.beta2 * load(second + i, count) + (1 - c.beta2) * (g * g);
+    const Vec change = c.step * m / (square_root(c.second_scale * v) + c.eps) + c.decay * x;
+    store(first + i, m, count);
+    store(second + i, v, count);
+    store(weight + i, x - change, count);
+  };
+  int64_t i = range.begin;
+  for (; i + kLanes <= range.end; i += kLanes) update_lanes(i, kLanes);
+  if (i < range.end) update_lanes(i, range.end - i);
+}
+
+}  // namespace
+
+// ints: the number of arrays n, then their sizes.
+// inputs: n rows of Coefficients, then n gradients.
+// outputs: n weights, n first moments and n second moments, which hold their old values on entry.
+FLUXLET_KERNEL(adam_update) {
+  const int64_t count = call.ints[0];
+  const Blocks blocks(call.ints + 1, count);
+  blocks.for_each(call.team, [&](int64_t, int array, Range range) {
+    const Coefficients& coefficients = call.input<Coefficients>(0)[array];
+    if (coefficients.live == 0) return;
+    update(coefficients, call.input(1 + array), call.output(array), call.output(count + array),
+           call.output(2 * count + array), range);
+  });
+}
+
+}  // namespace fluxlet

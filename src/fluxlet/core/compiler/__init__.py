@@ -1,0 +1,1 @@
+"""`fl.jit`: compiled programs, and choosing the one that fits a call."""

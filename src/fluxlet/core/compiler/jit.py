@@ -1,0 +1,230 @@
+"""`fl.jit`: finding, for each call, the compiled program that is right for it."""
+
+import functools
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.errors import ConcretizationTypeError
+
+from fluxlet.core.arrays import as_array, is_wide
+from fluxlet.core.compiler.cache_key import SETTINGS, settings, skim, watch_arguments
+from fluxlet.core.compiler.program import STALE, Binding, Program, prepared
+from fluxlet.core.compiler.recompile_reason import reason
+from fluxlet.core.handles import frames
+from fluxlet.core.handles.frames import EAGER, Cell, current_frame, current_trace
+from fluxlet.core.handles.handle import Handle
+from fluxlet.core.handles.locking import LOCK
+from fluxlet.core.handles.param import Param
+from fluxlet.core.model.module import Module, restored_on_error
+from fluxlet.core.tracing.dependencies import Watch, label, token_of
+from fluxlet.core.tracing.host_random_check import refusing_global_draws
+from fluxlet.core.tracing.packing import FLOATS, Packing, call_packed, packed_visits
+from fluxlet.core.tracing.staging import Staged, stage, type_of
+from fluxlet.core.tracing.transformed import Transformed
+
+# How many of each are remembered. The oldest is dropped, so that memory stays bounded.
+_SURROUNDINGS, _ARGUMENT_FORMS, _VARIANTS = 32, 256, 64
+
+
+def jit(f: Callable[..., Any]) -> "Jit":
+    """Compile `f`, which may read and change handles, passed to it or closed over.
+
+    Arrays and Python floats are traced; ints, bools, strings and None are static. Each call sees
+    the current weights, attributes and layers. `.compilations` counts the programs made so far,
+    and `.reason` says why the last one was needed.
+
+    ```pycon
+    >>> model = nn.Dense(2, 1, init=nn.init.zeros)
+    >>> predict = fl.jit(model)
+    >>> predict(jnp.ones((1, 2))).item()
+    0.0
+    >>> model.bias.set_value([5.0])
+    >>> predict(jnp.ones((1, 2))).item(), predict.compilations
+    (5.0, 1)
+
+    ```
+    """
+    return Jit(f)
+
+
+class Jit(Transformed):
+    """A compiled function, as `fl.jit` returns it."""
+
+    def __init__(
+        self, f: Callable[..., Any], *, name: str | None = None, warn_after: int | None = 8
+    ) -> None:
+        super().__init__(f, name=name, warn_after=warn_after)
+        self._name: str = name or getattr(f, "__name__", type(f).__name__)
+        self.compilations, self.reason = 0, ""
+        self._bindings: dict[tuple[Any, ...], Binding] = {}
+        self._programs: dict[tuple[Any, ...], dict[tuple[Any, ...], list[Program]]] = {}
+        self._latest: tuple[list[Any], Program] | None = None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if current_frame() or current_trace() is not EAGER or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            return self._call_nested(args, kwargs)
+        arrays: list[Any] = []
+        parts = settings()
+        try:
+            skim((*args, kwargs) if kwargs else args, arrays, parts)
+        except RecursionError:
+            packed_visits((args, kwargs))  # Names the cycle.
+            raise
+        key = (*parts, not kwargs)
+        binding = self._bindings.get(key)
+        result = binding.run(arrays) if binding and binding.snapshot.intact() else STALE
+        while result is STALE:
+            result = self._rebind(key, _Request(self.function, args, kwargs), arrays)
+        return result
+
+    def lower(self, /, *args: Any, platforms: Any = None, **kwargs: Any) -> Any:
+        """JAX's lowering of the program for these arguments, which is not run."""
+        request = _Request(self.function, args, kwargs)
+        binding = self._find(request)
+        return binding.program.lower(binding.cells, request.arrays, platforms)
+
+    def handles(self, /, *args: Any, **kwargs: Any) -> list[Handle]:
+        """The handles that a call with these arguments would touch."""
+        cells = self._find(_Request(self.function, args, kwargs)).cells
+        return [cell for cell in cells if isinstance(cell, Handle) and not _is_on_host(cell)]
+
+    def _call_nested(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        request = _Request(self.function, args, kwargs)
+        if jax.config.jax_disable_jit or frames.is_being_staged():  # type: ignore[attr-defined]
+            frames.depends_on(self)
+            return request.call(list(map(as_array, request.arrays)))
+        return self._find(request).run_nested(request.arrays)
+
+    def _rebind(self, key: tuple[Any, ...], request: "_Request", arrays: list[Any]) -> Any:
+        binding = self._find(request)
+        binding.program.compile(binding.cells, arrays)
+        if binding.reusable:
+            # The key knows a Module only by its id, so the binding must not outlive it.
+            forget = functools.partial(_forget, weakref.ref(self), key)
+            binding.guards = [weakref.ref(module, forget) for module in request.modules]
+            _remember(self._bindings, key, binding, _ARGUMENT_FORMS)
+        return binding.run(arrays)
+
+    def _find(self, request: "_Request") -> Binding:
+        """The binding for `request`, from an earlier program if one fits."""
+        watch, surroundings, form = request.survey()
+        forms = self._programs.get(surroundings, {})
+        for program in reversed(forms.get(form, [])):
+            if binding := program.bind(watch):
+                return binding
+        return self._trace(request, watch, forms)
+
+    def _trace(self, request: "_Request", watch: Watch, forms: dict[Any, list[Program]]) -> Binding:
+        self.reason = reason(*self._latest, watch) if self._latest else "the first call"
+        widens = request.is_in_float64(watch)
+        with restored_on_error(member for member in watch.members if isinstance(member, Module)):
+            staged = request.trace(widens)
+            after, surroundings, form = request.survey()
+            _refuse_leaks(watch, after)
+        program = Program(staged, after, self._name, widens=widens)
+        binding = None if _edits_modules(watch, after) else program.bind(after)
+        self._latest = (after if binding else watch).tokens, program
+        self._count()
+        if binding is None:
+            # Only tracing again repeats what Python did to the model.
+            binding = Binding(program, list(staged.assumed), after.snapshot)
+            binding.reusable = False
+            return binding
+        # Whatever else tracing changed, such as a list of calls, does not outdate other programs.
+        _remember(self._programs, surroundings, forms, _SURROUNDINGS)
+        _remember(forms, form, [*forms.get(form, []), program][-_VARIANTS:], _ARGUMENT_FORMS)
+        return binding
+
+    def _count(self) -> None:
+        self.compilations += 1
+        if self.compilations == self.options["warn_after"]:
+            warnings.warn(
+                f"{self._name} has been compiled {self.compilations} times, most recently because "
+                f"{self.reason}. Each recompilation is slow: keep shapes fixed, pass a number that "
+                "varies as a float or an array, and hold changing state in an fl.Buffer.",
+                RuntimeWarning,
+                stacklevel=6,
+            )
+
+
+class _Request:
+    """One call, in the detail needed to choose or make its program."""
+
+    def __init__(
+        self, f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self.f = f
+        self.visits, self.taken = packed_visits((args, kwargs), FLOATS)
+        self.arrays = [visit.node for visit in self.visits if self.taken[visit.index]]
+        self.modules = [visit.node for visit in self.visits if isinstance(visit.node, Module)]
+
+    def survey(self) -> tuple[Watch, tuple[Any, ...], tuple[Any, ...]]:
+        """A watch on everything, with the keys of the function's surroundings and arguments."""
+        watch = Watch()
+        *values, stream = settings()
+        watch.add("", self.f)
+        count = len(watch.tokens)
+        for name, value in zip(SETTINGS, values, strict=True):
+            watch.add_token(name, token_of(value))
+        watch.add("the random stream", stream)
+        watch_arguments(watch, self.visits, self.taken)
+        watch.complete()
+        watch.refuse_generators()
+        return watch, tuple(watch.tokens[:count]), tuple(watch.tokens[count:])
+
+    def call(self, arrays: list[Any]) -> Any:
+        return call_packed(self.f, Packing(self.visits, self.taken), arrays)
+
+    def is_in_float64(self, watch: Watch) -> bool:
+        """Whether a Param within reach, or a JAX array among the arguments, is float64."""
+        weights = (member._stored() for member in watch.members if isinstance(member, Param))
+        return any(isinstance(x, jax.Array) and is_wide(x) for x in (*weights, *self.arrays))
+
+    def trace(self, widens: bool) -> Staged:
+        try:
+            with refusing_global_draws(self.f, self.visits[0].node) as suspects:
+                staged = stage(self.call, list(map(type_of, prepared(self.arrays, widens))))
+                suspects += (getattr(x, name, None) if name else x for x, name in staged.noted)
+            return staged
+        except ConcretizationTypeError as error:
+            error.add_note(
+                "Under fl.jit, arrays, handles and Python floats are traced, so Python cannot "
+                "branch on them: use jnp.where or fl.cond. Ints, bools and strings are static."
+            )
+            raise
+
+
+def _refuse_leaks(before: Watch, after: Watch) -> None:
+    """Raise if tracing left a traced array, or a handle made from one, in a Module."""
+    for position, leak in after.traced.items():
+        if not before.has(leak):
+            raise ValueError(
+                f"A compiled function stored a traced value in {label(after.origins, position)}, "
+                "where it would never be updated. Return it, or make an fl.Buffer beforehand and "
+                "call its set_value."
+            )
+
+
+def _edits_modules(before: Watch, after: Watch) -> bool:
+    same_members = list(map(id, before.members)) == list(map(id, after.members))
+    return not same_members or before.module_tokens() != after.module_tokens()
+
+
+def _is_on_host(cell: Cell) -> bool:
+    return not isinstance(cell._stored(), jax.Array)
+
+
+def _remember(table: dict[Any, Any], key: Any, value: Any, limit: int) -> None:
+    with LOCK:
+        table.pop(key, None)
+        table[key] = value
+        if len(table) > limit:
+            del table[next(iter(table))]
+
+
+def _forget(owner: "weakref.ref[Jit]", key: tuple[Any, ...], _: Any) -> None:
+    if compiled := owner():
+        compiled._bindings.pop(key, None)

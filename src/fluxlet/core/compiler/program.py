@@ -1,0 +1,213 @@
+"""A traced function as an executable, and running it on the arrays in handles."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from fluxlet.core.arrays import placement, private_copy, unrounded, x64_if
+from fluxlet.core.handles import frames
+from fluxlet.core.handles.frames import Cell, Revision, array_signature
+from fluxlet.core.handles.locking import LOCK, atomic
+from fluxlet.core.handles.random import PROCESS_STREAM
+from fluxlet.core.tracing.dependencies import Watch
+from fluxlet.core.tracing.snapshot import Snapshot
+from fluxlet.core.tracing.staging import Staged, signature
+
+STALE = object()
+"""What a `Binding` returns in place of a result when its program no longer fits the handles."""
+
+
+class Program:
+    """One trace of a function. It refers to cells by their positions in `assumed`.
+
+    If the watch reaches all that the function touched, the program serves any tree of the same
+    structure, and holds no handle. Otherwise it is anchored to the handles that it was traced with.
+    One that `widens` takes Python's and NumPy's floats as float64.
+    """
+
+    def __init__(self, staged: Staged, watch: Watch, name: str, *, widens: bool) -> None:
+        self.pure, self.packing, self.name = staged.pure, staged.packing, name
+        self.widens = widens
+        cells, self.assumed = list(staged.assumed), list(staged.assumed.values())
+        numbers = {cell: number for number, cell in enumerate(cells)}
+        self.reads = [numbers[cell] for cell in staged.reads]
+        self.writes = [numbers[cell] for cell in staged.writes]
+        self._plan_donation(numbers.get(PROCESS_STREAM))
+
+        self._unreached = [(x, name) for x, name in staged.noted if name or not watch.has(x)]
+        self._unreached_tokens = self.watch_unreached().tokens
+        places = {id(member): place for place, member in enumerate(watch.members)}
+        anchored = self._unreached or not self.packing.plain or set(map(id, cells)) - places.keys()
+        self._anchors = self._anchors_of(watch) if anchored else None
+        self._cells: list[Any] = cells if anchored else [places[id(cell)] for cell in cells]
+
+        self.executable: Callable[..., Any] | None = None
+        self.changes_signatures: bool | None = None
+
+    def cells_in(self, watch: Watch) -> list[Cell] | None:
+        """The cells to run on for the objects of `watch`, or None if they are not ours."""
+        if self._anchors is None:
+            return [watch.members[place] for place in self._cells]
+        same = list(map(id, self._anchors)) == list(map(id, self._anchors_of(watch)))
+        return self._cells if same else None
+
+    def bind(self, watch: Watch) -> "Binding | None":
+        """This program ready to run on the objects of `watch`, if it is right for them."""
+        cells = self.cells_in(watch)
+        if cells is None or not self.fits(cells):
+            return None
+        unreached = self.watch_unreached()
+        if unreached.tokens != self._unreached_tokens:
+            return None
+        unreached.snapshot.extend(watch.snapshot)
+        return Binding(self, cells, unreached.snapshot)
+
+    def fits(self, cells: Sequence[Cell]) -> bool:
+        return list(map(signature, cells)) == self.assumed
+
+    def watch_unreached(self) -> Watch:
+        """A watch on what the function depends on, but only tracing it could find."""
+        watch = Watch()
+        for holder, name in self._unreached:
+            if name:
+                watch.add_attribute(holder, name)
+            else:
+                watch.add(type(holder).__name__, holder)
+        watch.complete()
+        watch.refuse_generators()
+        return watch
+
+    def unreached_change(self) -> tuple[Watch, list[Any]]:
+        return self.watch_unreached(), self._unreached_tokens
+
+    @functools.cached_property
+    def inner(self) -> Callable[..., Any]:
+        """The program as a function that other transforms can trace."""
+        return self._taking_arguments(jax.jit(self.pure), 0)
+
+    def compile(self, cells: Sequence[Cell], arguments: list[Any]) -> None:
+        if self.executable is None:
+            # Only a function that JAX compiles itself can trace a NaN back.
+            debugging = jax.debug_nans.value
+            function = self.jitted(cells) if debugging else self.lower(cells, arguments).compile()
+            self.executable = self._taking_arguments(function, 2)
+
+    def jitted(self, cells: Sequence[Cell]) -> Any:
+        """The donating JAX function, under which written arrays stay where they are in `cells`."""
+
+        def run(donated: list[Any], kept: list[Any], arguments: list[Any]) -> Any:
+            values = dict(zip(self.donated + self.kept, donated + kept, strict=True))
+            results, written = self.pure(arguments, [values[number] for number in self.reads])
+            new = dict(zip(self.writes, written, strict=True))
+            return [new[number] for number in self.stored], results
+
+        run.__name__ = run.__qualname__ = self.name
+        types = dict(zip(self.writes, self.pure.written_types, strict=True))
+        shardings = [types[n] and placement(cells[n]._stored()) for n in self.stored]
+        return jax.jit(run, donate_argnums=0, out_shardings=(shardings, None))
+
+    def lower(self, cells: Sequence[Cell], arguments: list[Any], platforms: Any = None) -> Any:
+        inputs = ([cells[n]._stored() for n in group] for group in (self.donated, self.kept))
+        traced = self.jitted(cells).trace(*inputs, prepared(arguments, self.widens))
+        # Some of JAX's lowering rules, such as argmax's, fail on float64 unless x64 is on.
+        with x64_if(self.pure.is_wide):
+            return traced.lower(lowering_platforms=platforms)
+
+    def _taking_arguments(self, function: Callable[..., Any], place: int) -> Callable[..., Any]:
+        def widening(*inputs: Any) -> Any:
+            return function(*inputs[:place], prepared(inputs[place], True), *inputs[place + 1 :])
+
+        return widening if self.widens else function
+
+    def _plan_donation(self, process_stream: int | None) -> None:
+        types = dict(zip(self.writes, self.pure.written_types, strict=True))
+        types.pop(process_stream, None)  # type: ignore[arg-type]
+        replaced = () if self.pure.has_effects else (n for n in self.reads if types.get(n))
+        self.donated = [number for number in replaced if self.assumed[number][0]]
+        donated = set(self.donated)
+        self.kept = [number for number in self.reads if number not in donated]
+        # JAX pairs donated inputs with outputs in order, so each array is updated in place.
+        self.stored = self.donated + [number for number in types if number not in donated]
+
+    def _anchors_of(self, watch: Watch) -> list[Any]:
+        return [m for m in watch.members if isinstance(m, Cell) or not self.packing.plain]
+
+
+class Binding:
+    """A program with the cells that it runs on, for as long as `snapshot` is intact.
+
+    One that is not `reusable` serves only the call that traced it.
+    """
+
+    def __init__(self, program: Program, cells: list[Cell], snapshot: Snapshot) -> None:
+        self.program, self.cells, self.snapshot = program, cells, snapshot
+        self.guards: list[Any] = []
+        self._donated = [cells[number] for number in program.donated]
+        self._kept = [cells[number] for number in program.kept]
+        self._stored = [cells[number] for number in program.stored]
+        self._revision = -1
+        self.reusable = True
+
+    def run(self, arguments: list[Any]) -> Any:
+        """Dispatch the executable and store what it wrote, as one indivisible act."""
+        program: Any = self.program
+        if program.pure.has_effects:
+            return self._run_with_callbacks(arguments)
+        with atomic() if self._stored else LOCK:
+            if self._revision != Revision.number and not self._still_fits():
+                return STALE
+            donated = [_reclaimed(cell) if cell._lent else cell._array for cell in self._donated]
+            kept = [cell._array for cell in self._kept]
+            written, results = program.executable(donated, kept, arguments)
+            for cell, array in zip(self._stored, written):  # noqa: B905  # Checking costs time.
+                cell._array = array
+            if program.changes_signatures is not False:
+                self._note_changes(written)
+        return program.packing.unpack(results)
+
+    def run_nested(self, arguments: list[Any]) -> Any:
+        """Run under a transform that is not itself being compiled, such as an eager gradient."""
+        program, cells = self.program, self.cells
+        results, written = program.inner(arguments, [frames.read(cells[n]) for n in program.reads])
+        frames.write({cells[n]: array for n, array in zip(program.writes, written, strict=True)})
+        return program.packing.unpack(results)
+
+    def _run_with_callbacks(self, arguments: list[Any]) -> Any:
+        """A callback may fail, or wait for a handle: so hold no lock, and store only on success."""
+        program: Any = self.program
+        with LOCK:
+            if self._revision != Revision.number and not self._still_fits():
+                return STALE
+            kept = [frames.read(cell) for cell in self._kept]
+        written, results = jax.block_until_ready(program.executable([], kept, arguments))
+        frames.write(dict(zip(self._stored, written, strict=True)))
+        return program.packing.unpack(results)
+
+    def _still_fits(self) -> bool:
+        revision = Revision.number
+        if fits := not self.reusable or self.program.fits(self.cells):
+            self._revision = revision
+        return fits
+
+    def _note_changes(self, written: list[Any]) -> None:
+        """Learn whether the program changes a signature, as by filling a `.grad` slot."""
+        program = self.program
+        if program.changes_signatures is None:
+            before = [program.assumed[number][0] for number in program.stored]
+            program.changes_signatures = list(map(array_signature, written)) != before
+        if program.changes_signatures:
+            Revision.advance()
+
+
+def prepared(arguments: list[Any], widens: bool) -> list[Any]:
+    """The arguments as a program takes them."""
+    return list(map(unrounded, arguments)) if widens else arguments
+
+
+def _reclaimed(cell: Cell) -> jax.Array:
+    """Give `cell` an array that is its alone, and so may be donated."""
+    cell._array = private_copy(cell._array)
+    cell._lent = False
+    return cell._array

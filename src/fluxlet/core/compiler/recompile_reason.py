@@ -1,0 +1,62 @@
+"""Saying why a function had to be compiled again."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from fluxlet.core.compiler.program import Program
+from fluxlet.core.handles.frames import Cell
+from fluxlet.core.tracing.dependencies import Watch, label, token_text
+from fluxlet.core.tracing.staging import signature
+
+
+def reason(tokens: list[Any], program: Program, watch: Watch) -> str:
+    """What differs between `watch` and the `tokens` for which `program` was traced."""
+    if change := _token_change(watch, tokens):
+        return change
+    cells = program.cells_in(watch)
+    if cells is None:
+        return "it was given other Params or Buffers"
+    change = _cell_change(cells, program.assumed, watch) or _token_change(
+        *program.unreached_change()
+    )
+    return change or "it changes a mode, a freeze flag or an attribute of a Module"
+
+
+def _token_change(watch: Watch, before: list[Any]) -> str | None:
+    for position, (old, new) in enumerate(zip(before, watch.tokens, strict=False)):
+        if old != new:
+            name = label(watch.origins, position)
+            if old[0] is new[0] and len(old) == 3 and old[1] == new[1]:
+                return f"the mode of {name} changed"
+            return _sentence(name, _text(old), _text(new))
+    return None
+
+
+def _cell_change(cells: Sequence[Cell], assumed: Sequence[Any], watch: Watch) -> str | None:
+    for cell, old in zip(cells, assumed, strict=True):
+        new: Any = signature(cell)
+        if new != old:
+            position = watch.position(cell)
+            name = repr(cell) if position is None else label(watch.origins, position)
+            if new[0] == old[0]:
+                return f"{name} was frozen, unfrozen or given to an optimiser"
+            return _sentence(name, _array_text(old[0]), _array_text(new[0]))
+    return None
+
+
+def _sentence(name: str, old: str, new: str) -> str:
+    return f"{name} changed" if old == new else f"{name} changed from {old} to {new}"
+
+
+def _text(token: Any) -> str:
+    return _array_text(token[1]) if token[0] is jax.Array else token_text(token)
+
+
+def _array_text(described: Any) -> str:
+    if described is None:
+        return "None"
+    shape, dtype, weak, sharding = described
+    text = f"a Python {dtype}" if weak and not shape else f"{dtype}{list(shape)}"
+    return text if sharding is None else f"{text} on {sharding}"

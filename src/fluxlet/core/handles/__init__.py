@@ -1,0 +1,1 @@
+"""Params, Buffers and random streams, and where their values are kept under a transform."""

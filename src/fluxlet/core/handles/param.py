@@ -1,0 +1,203 @@
+"""The handles that models hold: Params, their transposed views, and Buffers."""
+
+import copy
+import weakref
+from collections.abc import Hashable, Iterable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Sharding
+
+from fluxlet.core.arrays import is_inexact
+from fluxlet.core.handles import frames
+from fluxlet.core.handles.frames import Cell, Revision
+from fluxlet.core.handles.handle import Handle, conformed
+from fluxlet.core.handles.locking import LOCK
+
+
+class GradientSlot(Cell):
+    """Where a Param keeps its `.grad`. As a cell of its own, it works under every transform."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return "A Param's .grad"
+
+
+class Param(Handle):
+    """A trainable array. Every holder of the handle sees one value, one gradient and one flag.
+
+    NumPy data is copied, and takes JAX's default precision. Handles work in arithmetic.
+
+    ```pycon
+    >>> p = fl.Param([1.0, 2.0])
+    >>> float(fl.backward(lambda p: (p * p).sum(), p)), p.grad.tolist()
+    (5.0, [2.0, 4.0])
+
+    ```
+    """
+
+    __slots__ = ("_grad", "_mirrors", "_view")
+    _mirrors: tuple[Any, ...]
+    _view: Any
+
+    def __init__(self, array: Any) -> None:
+        if isinstance(array, int | list | tuple):
+            array = jax.tree.map(lambda x: float(x) if type(x) is int else x, array)
+        self._set_up(array)
+
+    @property
+    def trainable(self) -> bool:
+        """Whether gradients reach this Param: it is not frozen, and not of whole numbers."""
+        return not self.frozen and is_inexact(self)
+
+    @property
+    def grad(self) -> jax.Array | None:
+        """What `fl.backward` has added up since the last `zero_grad`; None if nothing."""
+        return frames.read(self._grad)
+
+    def set_grad(self, gradient: Any) -> None:
+        """Replace `.grad` with an array of this Param's shape, or with None."""
+        if gradient is not None:
+            if not self.trainable:
+                raise ValueError(f"{self!r} does not train, so it takes no gradient.")
+            gradient = conformed(gradient, self, "gradient")
+        frames.write({self._grad: gradient})
+
+    def zero_grad(self) -> None:
+        """Set `.grad` back to None."""
+        self.set_grad(None)
+
+    def freeze(self) -> Self:
+        """Stop training this Param, and drop its gradient."""
+        self.base._set_frozen(True)
+        return self
+
+    def unfreeze(self) -> Self:
+        """Train this Param again."""
+        self.base._set_frozen(False)
+        return self
+
+    @property
+    def T(self) -> "Param":
+        """A live transposed view, tied to this Param."""
+        with LOCK:
+            view = self._view and self._view()
+            if view is None:
+                view = Transposed(self)
+                self._view = weakref.ref(view)
+            return view
+
+    def _mirror(self, buffer: "Buffer") -> None:
+        """Write every later value of this Param to `buffer` too, for as long as that lives."""
+        with LOCK:
+            self._mirrors = (*map(weakref.ref, self._followers()), weakref.ref(buffer))
+            Revision.advance()
+
+    def _set_up(self, array: Any) -> None:
+        super()._set_up(array)
+        self._grad = GradientSlot(None)
+        self._view = None
+        self._mirrors = ()
+
+    def _flags(self) -> Hashable:
+        return self._frozen, tuple(map(id, self._mirrors))
+
+    def _set_frozen(self, frozen: bool) -> None:
+        if frozen and frames.outline(self._grad) is not None:
+            self.zero_grad()
+        super()._set_frozen(frozen)
+
+    def _after_move(self, array: jax.Array) -> dict[Cell, Any]:
+        return {self: array, self._grad: None}
+
+    def _followers(self) -> Iterable[Handle]:
+        return [buffer for mirror in self._mirrors if (buffer := mirror()) is not None]
+
+
+class Transposed(Param):
+    """`param.T`: the same Param, seen with its axes reversed."""
+
+    __slots__ = ("_base",)
+
+    def __init__(self, base: Param) -> None:
+        self._base = base
+
+    @property
+    def base(self) -> Param:
+        return self._base
+
+    @property
+    def T(self) -> Param:
+        return self._base
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._base.shape[::-1]
+
+    @property
+    def value(self) -> jax.Array:
+        return self._base.value.T
+
+    @property
+    def grad(self) -> jax.Array | None:
+        gradient = self._base.grad
+        return None if gradient is None else gradient.T
+
+    def set_grad(self, gradient: Any) -> None:
+        transpose = jnp.transpose if isinstance(gradient, jax.Array) else np.transpose
+        self._base.set_grad(None if gradient is None else transpose(gradient))
+
+    def _peek(self) -> jax.Array:
+        return self.value
+
+    def to_device(self, device: jax.Device | Sharding) -> Self:
+        self._base.to_device(device)
+        return self
+
+    def __repr__(self) -> str:
+        return f"{self._base!r}.T"
+
+    def __copy__(self) -> Any:
+        return copy.copy(self._base).T
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self._base, memo).T
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self._base, "T")
+
+
+class Buffer(Handle):
+    """State that is saved and moved with a model, but never trained.
+
+    Outside transforms, `set_value` may change its shape. With `full_precision`, as for running
+    statistics, it stays at least float32 under `fl.f16` and `fl.bf16`.
+
+    ```pycon
+    >>> calls = fl.Buffer(0)
+    >>> fl.jit(lambda: calls.set_value(calls + 1))()
+    >>> int(calls)
+    1
+
+    ```
+    """
+
+    __slots__ = ("full_precision",)
+
+    def __init__(self, array: Any, *, full_precision: bool = False) -> None:
+        super().__init__(array)
+        self.full_precision = full_precision
+
+    @property
+    def trainable(self) -> bool:
+        """Always false."""
+        return False
+
+    def _settings(self) -> dict[str, Any]:
+        return super()._settings() | {"full_precision": self.full_precision}
+
+    def _may_resize(self) -> bool:
+        return not frames.is_shadowed(self)

@@ -1,0 +1,107 @@
+"""Mapping a function over the arrays of a tree."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fluxlet.core.arrays import is_array, is_numeric
+from fluxlet.core.handles.handle import Handle
+from fluxlet.core.handles.locking import LOCK
+from fluxlet.core.handles.random import holds_numbers
+from fluxlet.core.model.grads import Grads
+from fluxlet.core.model.paths import chief_visits
+from fluxlet.tree import Layout, Visit, counterparts, first_leaves, walk
+
+Predicate = Callable[[Any], bool]
+
+_NO_GRADIENT = object()
+
+
+def fmap(f: Callable[..., Any], tree: Any, *others: Any, leaf: Predicate | None = None) -> Any:
+    """A new tree, with `f` applied once to each numeric array of `tree`, bare or in a handle.
+
+    Ties, freeze flags and pinned modes carry over. `f` also gets what stands at the same path in
+    each of `others`; a `Grads` there limits it to the Params that have a gradient. With `leaf`, it
+    is applied instead to whatever that accepts: a subtree, a handle, its array, or any other leaf.
+
+    ```pycon
+    >>> shared = np.ones(2)
+    >>> doubled = fl.fmap(lambda a: 2 * a, {"a": shared, "b": shared, "name": "x"})
+    >>> doubled["a"] is doubled["b"], doubled["a"].tolist(), doubled["name"]
+    (True, [2.0, 2.0], 'x')
+
+    ```
+    """
+    return _map(lambda visit, *values: f(*values), tree, others, leaf)
+
+
+def fmap_with_path(
+    f: Callable[..., Any], tree: Any, *others: Any, leaf: Predicate | None = None
+) -> Any:
+    """`fmap`, calling `f(path, array, ...)`. A tie has the path that `fl.state` gives it."""
+    return _map(lambda visit, *values: f(visit.path, *values), tree, others, leaf)
+
+
+def current_values(visits: Sequence[Visit]) -> dict[Handle, Any]:
+    """The values of the handles in `visits`, as they all were at one moment."""
+    with LOCK:
+        return {v.node.base: v.node.base.value for v in visits if isinstance(v.node, Handle)}
+
+
+def map_leaves(convert: Callable[[Visit], Any], visits: Sequence[Visit]) -> Any:
+    """The tree of `visits`, with `convert(visit)` in place of each distinct leaf.
+
+    A handle and its views are converted together: `convert` gives what replaces their base.
+    """
+    chiefs = {visit.node.base: visit for visit in chief_visits(visits)}
+    bases: dict[Handle, Any] = {}
+
+    def replacement(visit: Visit) -> Any:
+        if not isinstance(visit.node, Handle):
+            return convert(visit)
+        base = visit.node.base
+        if base not in bases:
+            bases[base] = convert(chiefs[base])
+        return bases[base] if visit.node is base else getattr(bases[base], "T", bases[base])
+
+    return Layout(visits).build([replacement(visit) for visit in first_leaves(visits)])
+
+
+def _map(f: Callable[..., Any], tree: Any, others: Sequence[Any], leaf: Predicate | None) -> Any:
+    if not (leaf is None or callable(leaf)):
+        raise TypeError(f"leaf must be a predicate or None; got {leaf!r}.")
+    visits = walk(tree, leaf)
+    aligned, current = [_aligned(visits, other) for other in others], current_values(visits)
+
+    def convert(visit: Visit) -> Any:
+        node, rest = visit.node, [column[visit.index] for column in aligned]
+        if any(item is _NO_GRADIENT for item in rest):
+            return node.base._like(current[node.base]) if isinstance(node, Handle) else node
+        if not isinstance(node, Handle):
+            chosen = leaf(node) if leaf else is_numeric(node)
+            return f(visit, node, *(rest if leaf else map(_unwrapped, rest))) if chosen else node
+        if leaf and leaf(node):
+            return f(visit, node.base, *_oriented(rest, node))
+        value = current[node.base]
+        if not (holds_numbers(node) and (leaf is None or leaf(value))):
+            return node.base._like(value)
+        result = f(visit, value, *_oriented(list(map(_unwrapped, rest)), node))
+        return node.base._like(result) if is_array(result) else result
+
+    return map_leaves(convert, visits)
+
+
+def _aligned(visits: Sequence[Visit], other: Any) -> list[Any]:
+    if not isinstance(other, Grads) or isinstance(visits[0].node, Grads):
+        return counterparts(visits, other)
+    nodes = [visit.node if isinstance(visit.node, Handle) else None for visit in visits]
+    if set(other.params) - {node.base for node in nodes if node is not None}:
+        raise ValueError("These Grads are for Params that the tree does not hold.")
+    return [other.get(node, _NO_GRADIENT) for node in nodes]
+
+
+def _unwrapped(x: Any) -> Any:
+    return x.value if isinstance(x, Handle) else x
+
+
+def _oriented(values: list[Any], handle: Handle) -> list[Any]:
+    return values if handle is handle.base else [getattr(value, "T", value) for value in values]

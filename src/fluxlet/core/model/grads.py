@@ -1,0 +1,96 @@
+"""The gradients of a model's Params."""
+
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from fluxlet.core.arrays import is_array, type_text
+from fluxlet.core.handles.param import Param
+from fluxlet.core.model.paths import Names
+from fluxlet.tree.nodes import Parts, register_splitter
+
+
+class Index:
+    """Which Params a `Grads` is for, and what they are called in `tree`."""
+
+    def __init__(self, paths: Sequence[str], params: Sequence[Param], tree: Any = None) -> None:
+        self.paths, self.params, self.tree = tuple(paths), tuple(params), tree
+        self.positions: dict[Any, int] = {
+            key: position for keys in (paths, params) for position, key in enumerate(keys)
+        }
+
+    @functools.cached_property
+    def names(self) -> Names:
+        return Names(self.tree)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Index) and (self.paths, self.params) == (other.paths, other.params)
+
+    def __hash__(self) -> int:
+        return hash(self.params)
+
+
+class Grads(Mapping[Any, Any]):
+    """One gradient for each Param that trains, indexed by the Param or by any of its paths.
+
+    It iterates over paths, and `params` lists the Params in the same order. It is a tree, for
+    `fl.fmap` and for JAX. `Grads({param: array})` makes one by hand.
+    """
+
+    def __init__(self, gradients: Mapping[Param, Any]) -> None:
+        for param in gradients:
+            if not isinstance(param, Param):
+                raise TypeError(f"The keys of Grads must be Params; got {type(param).__name__}.")
+        bases: list[Any] = [param.base for param in gradients]
+        if len(set(bases)) < len(bases):
+            raise ValueError("A Param and its view are one Param; give it one gradient.")
+        self._index = Index([str(position) for position in range(len(bases))], bases)
+        self._values = tuple(g if p is p.base else g.T for p, g in gradients.items())
+
+    @property
+    def params(self) -> tuple[Param, ...]:
+        """The Params that have a gradient here."""
+        return self._index.params
+
+    def __getitem__(self, key: Any) -> Any:
+        index = self._index
+        if isinstance(key, str) and key in index.positions:
+            return self._values[index.positions[key]]
+        param = index.names.find(key) if isinstance(key, str) else key
+        if not isinstance(param, Param) or param.base not in index.positions:
+            frozen = isinstance(param, Param) and param.frozen
+            raise KeyError(f"{key!r} has no gradient here{': it is frozen' * frozen}.")
+        gradient = self._values[index.positions[param.base]]
+        return gradient if param is param.base else gradient.T
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._index.paths)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __repr__(self) -> str:
+        texts = (type_text(value) if is_array(value) else repr(value) for value in self._values)
+        return f"Grads({', '.join(f'{p}={text}' for p, text in zip(self, texts, strict=True))})"
+
+
+def indexed_grads(index: Index, values: Iterable[Any]) -> Grads:
+    grads = Grads.__new__(Grads)
+    grads._index, grads._values = index, tuple(values)
+    return grads
+
+
+def _split(grads: Grads) -> Parts:
+    index = grads._index
+    build = functools.partial(indexed_grads, index)
+    return Parts(index.paths, grads._values, build, [index, index.params])
+
+
+def _flatten_with_keys(grads: Grads) -> tuple[list[tuple[Any, Any]], Index]:
+    return list(zip(map(jax.tree_util.DictKey, grads), grads._values, strict=True)), grads._index
+
+
+register_splitter(Grads, _split)
+jax.tree_util.register_pytree_with_keys(Grads, _flatten_with_keys, indexed_grads)

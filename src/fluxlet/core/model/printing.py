@@ -1,0 +1,189 @@
+"""Printing a model like the code that built it, with its counts."""
+
+import functools
+import inspect
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from fluxlet.core.arrays import is_array, type_text
+from fluxlet.core.handles.handle import Handle
+from fluxlet.core.handles.param import Param
+from fluxlet.core.handles.random import holds_numbers
+from fluxlet.core.model.module import Module, is_reference
+from fluxlet.core.model.paths import handles
+from fluxlet.tree import isleaf, walk
+from fluxlet.tree.nodes import split, split_trainable
+
+_INDENT = "  "
+_DEEPEST = 50
+_WIDEST_ALIGNED = 70
+_LONGEST_VALUE = 80
+_KINDS = ("parameter", "frozen", "non-trainable")
+
+
+def tree_text(tree: Any) -> str:
+    """`tree` with one layer a line, each with its counts, and then the totals."""
+    try:
+        printer = _Printer(tree)
+    except (ValueError, TypeError) as error:
+        return f"{type(tree).__name__}(<{error}>)"
+    lines = list(printer.lines(tree, "", 0))
+    lines[-1] = (lines[-1][0].removesuffix(","), lines[-1][1])
+    if len(lines) > 1 and (totals := printer.totals(tree)):
+        lines[-1] = (lines[-1][0], totals)
+    widths = (len(code) for code, remark in lines if remark and len(code) <= _WIDEST_ALIGNED)
+    width = max(widths, default=0)
+    return "\n".join(f"{code:<{width}}  # {remark}" if remark else code for code, remark in lines)
+
+
+def layer_title(layer: Module) -> str:
+    """The call that built `layer`, or at least its class."""
+    return layer._describe() or type(layer).__name__
+
+
+def call_text(layer: Any, /, *args: Any, **keywords: Any) -> str:
+    """The code that builds `layer` from these arguments, without those left at their defaults."""
+    parameters = _parameters(type(layer))  # type: ignore[arg-type]
+    words = [value_text(arg) for arg in args]
+    for name, value in keywords.items():
+        if name in parameters and _is_default(value, parameters[name].default):
+            continue
+        comes_next = name in parameters and list(parameters).index(name) == len(words) == len(args)
+        positional = comes_next and parameters[name].kind is not inspect.Parameter.KEYWORD_ONLY
+        words.append(
+            ("" if name == "activation" and positional else f"{name}=") + value_text(value)
+        )
+    return f"{type(layer).__name__}({', '.join(words)})"
+
+
+def value_text(value: Any) -> str:
+    """A short text for an argument or attribute."""
+    if value is ...:
+        return "..."
+    if isinstance(value, Module):
+        return layer_title(value)
+    if is_array(value):
+        return type_text(value)
+    if type(value) in (tuple, list):
+        items = ", ".join(map(value_text, value[:_LONGEST_VALUE]))
+        text = f"[{items}]" if type(value) is list else f"({items}{',' * (len(value) == 1)})"
+    elif isinstance(value, functools.partial):
+        options = [f"{name}={value_text(option)}" for name, option in value.keywords.items()]
+        text = f"partial({', '.join([*map(value_text, (value.func, *value.args)), *options])})"
+    else:
+        name = getattr(value, "__name__", None) if callable(value) else None
+        text = name if isinstance(name, str) else " ".join(repr(value).split())
+    return text if len(text) <= _LONGEST_VALUE else text[: _LONGEST_VALUE - 3] + "..."
+
+
+def totals_text(tree: Any) -> str:
+    """The arrays, numbers and bytes of `tree`, with ties counted once."""
+    return _Printer(tree).totals(tree)
+
+
+class _Printer:
+    def __init__(self, tree: Any) -> None:
+        found = (visit.node for visit in walk(tree, splitter=split_trainable))
+        self.trainable = {node.base for node in found if isinstance(node, Param)}
+        self.printed: set[int] = set()
+        self.counted: set[Handle] = set()
+        self.holding: set[int] = set()
+        for visit in reversed(walk(tree)):
+            if visit.parent and (is_reference(visit.node) or id(visit.node) in self.holding):
+                self.holding.add(id(visit.parent.node))
+
+    def lines(self, node: Any, label: str, depth: int) -> Iterator[tuple[str, str]]:
+        """The code and the remark of each line that shows `node`."""
+        start = _INDENT * depth + label
+        opening, parts, closing = self._contents(node)
+        if not parts:
+            yield f"{start}{opening}{closing},", self._remark(node, handles(node))
+        elif id(node) in self.printed or depth >= _DEEPEST:
+            yield f"{start}{opening}...{closing},", self._remark(node, handles(node))
+        else:
+            self.printed.add(id(node))
+            yield start + opening, self._remark(node, [])
+            for part_label, part in parts:
+                yield from self.lines(part, part_label, depth + 1)
+            yield f"{_INDENT * depth}{closing},", ""
+
+    def totals(self, tree: Any) -> str:
+        counted = [handle for handle in handles(tree) if holds_numbers(handle)]
+        groups = {kind: [h for h in counted if self._kind(h) == kind] for kind in _KINDS}
+        words = [
+            f"{_count(len(group), 'array' if kind == 'parameter' else f'{kind} array')}, "
+            + _count(sum(handle.size for handle in group), _unit(kind))
+            for kind, group in groups.items()
+            if group
+        ]
+        size = _bytes_text(sum(handle.nbytes for handle in counted))
+        return f"Total: {'; '.join(words)}{', ' if len(words) == 1 else '; '}{size}" * bool(words)
+
+    def _contents(self, node: Any) -> tuple[str, list[tuple[str, Any]], str]:
+        """How `node` opens and closes, and the labelled parts between; none if it takes a line."""
+        name = type(node).__name__
+        if isinstance(node, Module):
+            if text := node._describe():
+                return text, [], ""
+            if (given := node._parts()) is not None:
+                return f"{name}(", [(f"{key}=" if key else "", part) for key, part in given], ")"
+        elif isleaf(node) or id(node) not in self.holding:
+            return value_text(node), [], ""
+        parts = split(node)
+        assert parts
+        pairs = list(zip(parts.keys, parts.values, strict=True))
+        if type(node) is dict:
+            return "{", [(f"{key!r}: ", part) for key, part in pairs], "}"
+        if isinstance(parts.keys, range):
+            opening, closing = "()" if isinstance(node, tuple) else "[]"
+            return opening, [("", part) for _, part in pairs], closing
+        if id(node) in self.holding:
+            return f"{name}(", [(f"{key}=", part) for key, part in pairs], ")"
+        return f"{name}({', '.join(f'{key}={value_text(part)}' for key, part in pairs)})", [], ""
+
+    def _remark(self, node: Any, held: Iterable[Handle]) -> str:
+        sizes: Counter[str] = Counter()
+        for handle in filter(holds_numbers, held):
+            sizes["tied" if handle in self.counted else self._kind(handle)] += handle.size
+            self.counted.add(handle)
+        words = [
+            _count(sizes[kind], kind) if kind == "parameter" else f"{sizes[kind]:,} {kind}"
+            for kind in (*_KINDS, "tied")
+            if kind in sizes
+        ]
+        if isinstance(node, Module) and node._pinned is not None:
+            words.append("train mode" if node._pinned else "test mode")
+        return ", ".join(words)
+
+    def _kind(self, handle: Handle) -> str:
+        if isinstance(handle, Param) and handle in self.trainable:
+            if handle.frozen:
+                return "frozen"
+            if handle.trainable:
+                return "parameter"
+        return "non-trainable"
+
+
+def _unit(kind: str) -> str:
+    return "parameter" if kind == "parameter" else "number"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _bytes_text(size: int) -> str:
+    for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
+        if size >= 1 << power:
+            return f"{size / (1 << power):.2f} {unit}"
+    return _count(size, "byte")
+
+
+def _is_default(value: Any, default: Any) -> bool:
+    return value is default or (isinstance(value, int | float | str | tuple) and value == default)
+
+
+@functools.lru_cache(maxsize=1024)
+def _parameters(cls: Any) -> dict[str, inspect.Parameter]:
+    return dict(list(inspect.signature(cls.__init__).parameters.items())[1:])

@@ -1,0 +1,137 @@
+"""Tracing a function once into a pure one, whatever handles it turns out to touch.
+
+Nobody knows beforehand which handles a function will read. So it is traced inside a second trace,
+which supplies a new tracer for each. JAX records those as constants of the function, and we put the
+real values in their places whenever it is evaluated.
+"""
+
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.core import ShapedArray, eval_jaxpr
+from jax.extend.core import Primitive, set_current_trace
+
+from fluxlet.core.arrays import is_wide
+from fluxlet.core.handles import frames
+from fluxlet.core.handles.frames import Cell, Frame
+from fluxlet.core.tracing.packing import Packing, pack
+
+Signature = tuple[Any, Hashable]
+"""A cell's `array_signature` and its flags."""
+
+_unknown = Primitive("fluxlet_unknown")
+_unknown.def_abstract_eval(lambda *, kind: kind)
+
+
+class Pure:
+    """A traced function: `pure(arguments, values read) -> (results, values written)`."""
+
+    def __init__(self, closed: Any, inputs: Sequence[Any], outputs: Any) -> None:
+        places = {id(tracer): place for place, tracer in enumerate(inputs)}
+        self._jaxpr, self._structure = closed.jaxpr, jax.tree.structure(outputs)
+        self._sources = [places.get(id(constant)) for constant in closed.consts]
+        self._constants = [None if id(c) in places else c for c in closed.consts]
+        self.result_types, self.written_types = jax.tree.unflatten(
+            self._structure, closed.out_avals
+        )
+        self.has_effects = bool(closed.effects)
+        variables = (*self._jaxpr.constvars, *(v for eqn in closed.eqns for v in eqn.outvars))
+        self.is_wide = any(is_wide(variable.aval) for variable in variables)
+
+    def __call__(self, arguments: Sequence[Any], values: Sequence[Any]) -> tuple[list, list]:
+        inputs = [*arguments, *values]
+        pairs = zip(self._sources, self._constants, strict=True)
+        constants = [constant if source is None else inputs[source] for source, constant in pairs]
+        return jax.tree.unflatten(self._structure, eval_jaxpr(self._jaxpr, constants))
+
+
+@dataclass
+class Staged:
+    """What tracing a function found."""
+
+    pure: Pure
+    packing: Packing
+    """Makes the function's result from the arrays that `pure` returns."""
+    reads: list[Cell]
+    writes: list[Cell]
+    assumed: dict[Cell, Signature]
+    """The signature of each cell that was read, written or merely looked at."""
+    noted: list[tuple[Any, str | None]]
+    """The objects, or attributes of them, on which the function said that it depends."""
+
+
+def stage(
+    f: Callable[[list[Any]], Any],
+    kinds: Sequence[Any],
+    *,
+    numbers: tuple[type, ...] = (),
+    resized: Mapping[Any, Any] | None = None,
+) -> Staged:
+    """Trace `f` on a list of arrays of the types `kinds`, running no arithmetic.
+
+    Results of the types `numbers` become arrays. `resized` gives some cells another type.
+    """
+    frame = _StagingFrame(resized or {})
+    found: list[Any] = []
+
+    def evaluate(arguments: list[Any]) -> tuple[list[Any], list[Any]]:
+        arrays, packing = pack(f(arguments), numbers, frame)
+        found.append(packing)
+        return arrays, list(frame.written.values())
+
+    def supply() -> None:
+        frame.supplier = frames.current_trace()
+        arguments = [frame.unknown(kind) for kind in kinds]
+        trace = jax.make_jaxpr(lambda: frame.run(evaluate, arguments), return_shape=True)
+        closed, outputs = trace()
+        found.append(Pure(closed, [*arguments, *frame.reads.values()], outputs))
+
+    jax.make_jaxpr(supply)()
+    packing, pure = found
+    noted = [(holder, name) for (_, name), holder in frame.noted.items()]
+    return Staged(pure, packing, list(frame.reads), list(frame.written), frame.assumed, noted)
+
+
+def type_of(x: Any) -> Any:
+    """The abstract type of an array, a number or None."""
+    return x if x is None or isinstance(x, ShapedArray) else jax.typeof(x)
+
+
+def signature(cell: Cell) -> Signature:
+    """All that a traced function can assume about `cell`."""
+    return frames.array_signature(frames.outline(cell)), cell._flags()
+
+
+class _StagingFrame(Frame):
+    def __init__(self, resized: Mapping[Cell, Any]) -> None:
+        super().__init__()
+        self.resized = resized
+        self.supplier: Any = None
+        self.reads: dict[Cell, Any] = {}
+        self.assumed: dict[Cell, Signature] = {}
+        # Weakly, so that Modules which the function makes and drops are forgotten.
+        self.noted: Any = weakref.WeakValueDictionary()
+
+    def unknown(self, kind: Any) -> Any:
+        with set_current_trace(self.supplier):
+            return None if kind is None else _unknown.bind(kind=kind)
+
+    def fetch(self, cell: Cell) -> Any:
+        self.reads[cell] = self.unknown(type_of(self.outline(cell)))
+        return self.reads[cell]
+
+    def outline(self, cell: Cell) -> Any:
+        like = super().outline(cell)
+        if cell not in self.values:
+            # The flags as the function found them; the array as last seen, since `eagerly` may
+            # have replaced it.
+            flags = self.assumed[cell][1] if cell in self.assumed else cell._flags()
+            self.assumed[cell] = frames.array_signature(like), flags
+        return like if cell in self.values else self.resized.get(cell, like)
+
+    def note(self, holder: Any, name: str | None) -> None:
+        self.noted[id(holder), name] = holder
+        super().note(holder, name)

@@ -1,0 +1,1 @@
+"""Gradients, `vmap`, control flow and shape inference, all aware of handles."""

@@ -1,0 +1,90 @@
+"""A model as plain arrays and a pure function, for the rest of JAX."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from fluxlet.core.arrays import as_array
+from fluxlet.core.handles.frames import Cell, Frame
+from fluxlet.core.handles.handle import Handle
+from fluxlet.core.handles.locking import LOCK
+from fluxlet.core.handles.random import RandomStream, using_stream
+from fluxlet.core.model.modes import mode
+from fluxlet.core.model.params import params_among, trainable_visits
+from fluxlet.core.model.paths import Names
+from fluxlet.core.tracing.packing import pack
+
+Arrays = dict[str, jax.Array]
+
+STREAM = "(next_key)"
+"""The entry of a functional state from which `fl.next_key` draws."""
+
+
+def functional(model: Any) -> tuple[Arrays, Arrays, Callable[..., tuple[Any, Arrays]]]:
+    """`(params, state, apply)`: two dicts of arrays by path, and a pure function of them.
+
+    `apply(params, state, *args, training=False)` returns the output and the next state, and leaves
+    the model alone. `state` holds the Buffers, the random state and the Params that do not train.
+    To put the results back, use `fl.load_state(model, params | state)`.
+
+    ```pycon
+    >>> params, state, apply = fl.functional(nn.Dense(3, 1))
+    >>> jax.grad(lambda params: apply(params, state, jnp.ones((2, 3)))[0].sum())(params)["bias"]
+    Array([2.], dtype=float32)
+
+    ```
+    """
+    live = {param for param in params_among(trainable_visits(model)) if param.trainable}
+    stream, named = RandomStream(), Names(model).handles
+    trained = {path: handle for path, handle in named.items() if handle.base in live}
+    others = {path: handle for path, handle in named.items() if path not in trained}
+    others[STREAM] = stream
+
+    def call(args: Any, kwargs: Any, training: bool, frame: Frame) -> tuple[Any, Arrays]:
+        with mode(training), using_stream(stream):
+            arrays, packing = pack(model(*args, **kwargs), made_in=frame)
+        if changed := [path for path, param in trained.items() if param.base in frame.written]:
+            raise ValueError(f"apply cannot change {', '.join(changed)}; make it an fl.Buffer.")
+        return packing.unpack(arrays), _values(others)
+
+    def apply(
+        params: Arrays, state: Arrays, /, *args: Any, training: bool = False, **kwargs: Any
+    ) -> tuple[Any, Arrays]:
+        frame = _ClosedFrame()
+        frame.values = _cells(trained, params, "params") | _cells(others, state, "state")
+        return frame.run(call, args, kwargs, training, frame)
+
+    with LOCK:
+        return _values(trained), _values(others), apply
+
+
+class _ClosedFrame(Frame):
+    """A frame that has no values but those it was given."""
+
+    def fetch(self, cell: Cell) -> Any:
+        raise ValueError(
+            f"The model uses {cell!r}, which is not in its tree, so apply could not be pure. "
+            "Hold it in an attribute of a Module."
+        )
+
+    def outline(self, cell: Cell) -> Any:
+        return self.values[cell] if cell in self.values else self.fetch(cell)
+
+
+def _values(named: Mapping[str, Handle]) -> Arrays:
+    return {path: handle.value for path, handle in named.items()}
+
+
+def _cells(named: Mapping[str, Handle], arrays: Arrays, title: str) -> dict[Cell, Any]:
+    if not isinstance(arrays, Mapping):
+        raise TypeError(f"{title} must be the dict that fl.functional gave; got {arrays!r}.")
+    if differing := sorted(named.keys() ^ arrays.keys()):
+        raise ValueError(f"{title} differs from what fl.functional gave in {', '.join(differing)}.")
+    cells: dict[Cell, Any] = {}
+    for path, handle in named.items():
+        array = as_array(arrays[path])
+        if array.shape != handle.shape:
+            raise ValueError(f"{path} must have the shape {handle.shape}; got {array.shape}.")
+        cells[handle.base] = array if handle is handle.base else array.T
+    return cells

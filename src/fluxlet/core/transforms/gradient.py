@@ -1,0 +1,218 @@
+"""Gradients with respect to models, Params and plain arrays."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fluxlet.core.arrays import as_array, is_array, is_floating_array, is_wide, x64_if
+from fluxlet.core.handles import frames
+from fluxlet.core.handles.frames import Cell, Frame
+from fluxlet.core.handles.handle import Handle
+from fluxlet.core.handles.locking import LOCK
+from fluxlet.core.model.grads import Grads, Index, indexed_grads
+from fluxlet.core.model.modes import checked_training, mode
+from fluxlet.core.model.module import Module
+from fluxlet.core.model.params import (
+    Params,
+    loose_arrays,
+    params_among,
+    trainable_visits,
+    under_modules,
+)
+from fluxlet.core.tracing.packing import FLOATS, pack
+from fluxlet.core.transforms.untrained_check import BARE_ARRAY, untrained
+from fluxlet.tree import Layout, Visit, first_leaves, walk
+
+
+def gradient(f: Callable[..., Any], wrt: Any, *args: Any, training: bool = True) -> Any:
+    """The gradient of the scalar `f(wrt, *args)` with respect to `wrt`.
+
+    If `wrt` holds Params, the result is a `Grads`: frozen Params are absent from it, and the uses
+    of a tie are summed. Bare arrays beside them get no gradient, and a warning says so. Otherwise
+    the result has the structure of `wrt`, with None for what is not floating. If `wrt` is
+    `fl.params(...)`, then `f(*args)` is called. Layers whose mode is not pinned run in the mode
+    `training`.
+
+    ```pycon
+    >>> model = nn.Dense(2, 1)
+    >>> grads = fl.gradient(lambda model, x: model(x).sum(), model, jnp.ones((3, 2)))
+    >>> grads[model.bias].tolist(), grads["weight"].tolist()
+    ([3.0], [[3.0], [3.0]])
+    >>> float(fl.gradient(lambda x: fl.gradient(lambda y: y**3, x), 2.0))
+    12.0
+
+    ```
+    """
+    return _value_and_gradient(_GradientFrame(False, training), f, wrt, args)[1]
+
+
+def value_and_gradient(
+    f: Callable[..., Any], wrt: Any, *args: Any, has_aux: bool = False, training: bool = True
+) -> tuple[Any, Any]:
+    """`(value, gradient)`; or `((value, aux), gradient)` if `f` returns `(value, aux)`."""
+    return _value_and_gradient(_GradientFrame(has_aux, training), f, wrt, args)
+
+
+def backward(f: Callable[..., Any], wrt: Any, *args: Any) -> jax.Array:
+    """Add the gradient of `f` into the `.grad` of each Param that it reaches; return its value."""
+    _check_function(f)
+    found = params_among(trainable_visits(wrt))
+    if not found:
+        raise TypeError("fl.backward needs Params to add into; for bare arrays, use fl.gradient.")
+    frame = _GradientFrame(has_aux=False, training=True)
+    value, grads = _for_params(frame, f, wrt, found, args)
+    with LOCK:
+        reached = [param for param in grads.params if param in frame.reached]
+        frames.write({param._grad: _added(param.grad, grads[param]) for param in reached})
+    return value
+
+
+class _GradientFrame(Frame):
+    """Reads of the Params being differentiated give the variables of the gradient."""
+
+    def __init__(self, has_aux: bool, training: bool) -> None:
+        super().__init__()
+        self.has_aux, self.training = has_aux, checked_training(training)
+        self.variables: dict[Cell, Any] = {}
+        self.reached: set[Cell] = set()
+
+    def fetch(self, cell: Cell) -> Any:
+        if cell not in self.variables:
+            return super().fetch(cell)
+        self.reached.add(cell)
+        return self.variables[cell]
+
+    def differentiate(
+        self, f: Callable[[list[Any]], Any], point: list[Any]
+    ) -> tuple[Any, list[jax.Array]]:
+        """The result of `f` at `point` and its gradients. What `f` wrote is then passed on."""
+        packing = None
+
+        def evaluate(variables: list[Any]) -> tuple[jax.Array, Any]:
+            nonlocal packing
+            with mode(self.training):
+                value, aux = self._checked(f(variables))
+            arrays, packing = pack(aux, made_in=self)
+            return value, (arrays, list(self.written.values()))
+
+        run = functools.partial(self.run, evaluate)
+        value, pull_back, (arrays, written) = jax.vjp(run, point, has_aux=True)
+        # Some of JAX's backward rules narrow their constants unless x64 is on.
+        with x64_if(any(map(is_wide, (value, *point)))):
+            (gradients,) = pull_back(jnp.ones_like(value))
+        frames.write(dict(zip(self.written, written, strict=True)))
+        assert packing
+        # JAX's complex gradient is the conjugate of the direction of steepest ascent.
+        gradients = [g.conj() if jnp.iscomplexobj(g) else g for g in gradients]
+        return (value, packing.unpack(arrays)) if self.has_aux else value, gradients
+
+    def _checked(self, result: Any) -> tuple[jax.Array, Any]:
+        is_pair = isinstance(result, tuple | list) and len(result) == 2
+        if self.has_aux and not is_pair:
+            raise TypeError(f"With has_aux, f must return (value, aux); got {_kind(result)}.")
+        value, aux = result if self.has_aux else (result, None)
+        if not (is_array(value) or isinstance(value, (Handle, int, *FLOATS))):
+            hint = " To return more, use fl.value_and_gradient(..., has_aux=True)." * is_pair
+            raise TypeError(f"A gradient needs f to return a number; got {_kind(value)}.{hint}")
+        value = as_array(float(value) if type(value) is int else value)
+        if value.shape != ():
+            raise ValueError(
+                f"A gradient needs f to return a scalar; got the shape {value.shape}. "
+                "Reduce it with .mean() or .sum()."
+            )
+        if not jnp.issubdtype(value.dtype, jnp.floating):
+            raise TypeError(f"A gradient needs f to return a real float; got {value.dtype}.")
+        return value, aux
+
+
+def _value_and_gradient(
+    frame: _GradientFrame, f: Callable[..., Any], wrt: Any, args: Sequence[Any]
+) -> tuple[Any, Any]:
+    _check_function(f)
+    visits = trainable_visits(wrt)
+    found = params_among(visits)
+    if not (found or isinstance(wrt, Params | Module)):
+        return _for_arrays(frame, f, wrt, visits, args)
+    # In a Module that has Params, a bare array is plainly meant as a constant.
+    left_out = {v.path: BARE_ARRAY for v in loose_arrays(visits)} if found else untrained(wrt)
+    if left_out:
+        lines = "".join(f"\n  {path} is {why}" for path, why in left_out.items())
+        warnings.warn(
+            "The gradient for a model is one Grads, which covers only the Params in its tree. "
+            f"These get no gradient:{lines}",
+            stacklevel=3,
+        )
+    return _for_params(frame, f, wrt, found, args)
+
+
+def _for_params(
+    frame: _GradientFrame, f: Callable[..., Any], wrt: Any, found: Params, args: Sequence[Any]
+) -> tuple[Any, Grads]:
+    live = {param: path for path, param in found.items() if param.trainable}
+
+    def at(variables: list[Any]) -> Any:
+        frame.variables = dict(zip(live, variables, strict=True))
+        return f(*args) if isinstance(wrt, Params) else f(wrt, *args)
+
+    with LOCK:
+        point = [param.value for param in live]
+    result, gradients = frame.differentiate(at, point)
+    if live and frame.values.keys().isdisjoint(found):
+        warnings.warn(
+            "The loss read none of the model's Params, so nothing will train. Call the model "
+            "inside the loss, and call the one that the loss is given: fl.gpu, fl.f16 and the "
+            "like return a copy.",
+            stacklevel=3,
+        )
+    return result, indexed_grads(Index(list(live.values()), list(live), wrt), gradients)
+
+
+def _for_arrays(
+    frame: _GradientFrame,
+    f: Callable[..., Any],
+    wrt: Any,
+    trainable: Sequence[Visit],
+    args: Sequence[Any],
+) -> tuple[Any, Any]:
+    inside = under_modules(trainable)
+    floating = {id(v.node) for v in trainable if _is_floating(v.node) and not inside[v.index]}
+    visits = walk(wrt, lambda node: isinstance(node, Module))
+    leaves, layout = [visit.node for visit in first_leaves(visits)], Layout(visits)
+    chosen = [place for place, leaf in enumerate(leaves) if id(leaf) in floating]
+    if not chosen:
+        raise TypeError(
+            f"There is nothing to differentiate in {_kind(wrt)}: it holds no Param and nothing "
+            "floating. Write 2.0 for 2, and convert integer arrays."
+        )
+
+    def build(rest: Sequence[Any], values: Sequence[Any]) -> Any:
+        replaced = dict(zip(chosen, values, strict=True))
+        return layout.build([replaced.get(place, leaf) for place, leaf in enumerate(rest)])
+
+    point = [as_array(leaves[place]) for place in chosen]
+    result, gradients = frame.differentiate(lambda values: f(build(leaves, values), *args), point)
+    return result, build([None] * len(leaves), gradients)
+
+
+def _check_function(f: Any) -> None:
+    if not callable(f):
+        raise TypeError(
+            f"A gradient needs the loss function, not its result; got {_kind(f)}. For "
+            "loss(model, x, y), write fl.gradient(loss, model, x, y), and fl.backward likewise."
+        )
+
+
+def _is_floating(x: Any) -> bool:
+    return isinstance(x, FLOATS) or is_floating_array(x)
+
+
+def _added(old: jax.Array | None, new: jax.Array) -> jax.Array:
+    return new if old is None else old + new
+
+
+def _kind(x: Any) -> str:
+    return "None" if x is None else f"this {type(x).__name__}"

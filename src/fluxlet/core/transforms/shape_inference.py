@@ -1,0 +1,142 @@
+"""Following shapes through a model without running any arithmetic."""
+
+import contextvars
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from jax.core import ShapedArray
+
+from fluxlet.core.handles import frames
+from fluxlet.core.handles.param import Param
+from fluxlet.core.model.module import Module, modules, observer, restored_on_error, unsized_error
+from fluxlet.core.model.paths import handles
+from fluxlet.core.model.printing import layer_title, totals_text
+from fluxlet.core.tracing.packing import pack
+from fluxlet.core.tracing.staging import stage
+from fluxlet.tree import walk
+
+Model = TypeVar("Model")
+
+
+def output_shape(model: Any, *shapes: Sequence[int], dtype: Any = None) -> Any:
+    """The shape of the output for inputs of these shapes, batch axis included.
+
+    The inputs are float32, or int32 if the model refuses that, unless `dtype` is given. Several
+    outputs give a tree of shapes.
+
+    ```pycon
+    >>> fl.output_shape(nn.Dense(3, 5), (32, 3))
+    (32, 5)
+
+    ```
+    """
+    return _Follower(sizing=False).follow(model, shapes, dtype)
+
+
+def autosize(model: Model, *shapes: Sequence[int], dtype: Any = None) -> Model:
+    """Fill in every input size written as `...`, for inputs of these shapes; return `model`.
+
+    ```pycon
+    >>> fl.autosize(nn.Chain(nn.flatten, nn.Dense(..., 10)), (1, 8, 8))[1].weight.shape
+    (64, 10)
+
+    ```
+    """
+    with restored_on_error(modules(model).values()):
+        _Follower(sizing=True).follow(model, shapes, dtype)
+        _check_all_called(model)
+    return model
+
+
+class Summary(str):
+    """A table that shows as itself at the prompt."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def summary(model: Any, *shapes: Sequence[int], dtype: Any = None) -> str:
+    """A table of the layers in calling order, each with its output shape and parameter count."""
+    follower = _Follower(sizing=False)
+    follower.follow(model, shapes, dtype)
+    paths = {id(module): path for path, module in modules(model).items()}
+    rows, counted = [], set[Any]()
+    for layer, shape in follower.returns:
+        own = [h for h in handles(layer) if isinstance(h, Param) and h not in counted]
+        counted.update(own)
+        count = f"{sum(param.size for param in own):,}" if own else ""
+        rows.append((paths.get(id(layer), ""), layer_title(layer), str(shape), count))
+    table = [("Path", "Layer", "Output", "Parameters"), *rows]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    template = "{{:<{}}}  {{:<{}}}  {{:<{}}}  {{:>{}}}".format(*widths)
+    lines = [template.format(*row).rstrip() for row in table]
+    return Summary("\n".join(filter(None, [*lines, totals_text(model)])))
+
+
+class _Follower:
+    """Traces a model, noting what each layer returns and, if `sizing`, sizing it first."""
+
+    def __init__(self, sizing: bool) -> None:
+        self.sizing = sizing
+        self.returns: list[tuple[Module, Any]] = []
+
+    def follow(self, model: Any, shapes: Sequence[Any], dtype: Any) -> Any:
+        if not shapes:
+            raise TypeError("Give the shape of the input, such as (1, 28, 28, 1).")
+        shapes = list(map(_checked_shape, shapes))
+        try:
+            return self._trace(model, shapes, dtype or np.float32)
+        except TypeError as error:
+            if dtype is not None:
+                raise
+            try:
+                return self._trace(model, shapes, np.int32)
+            except TypeError:
+                raise error from None
+
+    def _trace(self, model: Any, shapes: Sequence[tuple[int, ...]], dtype: Any) -> Any:
+        self.returns, context = [], contextvars.copy_context()
+        context.run(observer.set, self._observe)
+        kinds = [ShapedArray(shape, np.dtype(dtype)) for shape in shapes]
+        found: list[Any] = []
+        context.run(stage, lambda inputs: found.append(_shapes(model(*inputs))), kinds)
+        return found[0]
+
+    def _observe(self, layer: Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if layer._unsized:
+            if not self.sizing:
+                raise unsized_error("This layer")
+            with frames.eagerly():
+                layer._size_from(*args, **kwargs)
+            vars(layer).pop("_unsized", None)
+        before = len(self.returns)
+        result = call(layer, *args, **kwargs)
+        # A call of the base class's `__call__` is not a layer of its own.
+        self.returns[before:] = [entry for entry in self.returns[before:] if entry[0] is not layer]
+        self.returns.append((layer, _shapes(result)))
+        return result
+
+
+def _shapes(result: Any) -> Any:
+    arrays, packing = pack(result)
+    return packing.unpack([tuple(array.shape) for array in arrays])
+
+
+def _checked_shape(shape: Any) -> tuple[int, ...]:
+    sizes: Any = shape if isinstance(shape, tuple | list) else [None]
+    if not all(isinstance(size, numbers.Integral) for size in sizes):
+        raise TypeError(f"A shape is a tuple of whole numbers, batch first; got {shape!r}.")
+    if any(size < 0 for size in sizes):
+        raise ValueError(f"A shape cannot have a negative size; got {shape!r}.")
+    return tuple(map(int, sizes))
+
+
+def _check_all_called(model: Any) -> None:
+    for visit in walk(model):
+        if isinstance(visit.node, Module) and visit.node._unsized:
+            raise ValueError(
+                f"The model never called the {type(visit.node).__name__} at {visit.place}, so its "
+                "input size is still unknown. Write the size in place of `...`."
+            )

@@ -1,0 +1,1 @@
+"""The data sets that come with Fluxlet, and their download and file format."""

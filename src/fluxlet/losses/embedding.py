@@ -1,0 +1,43 @@
+"""Losses that arrange embeddings by distance."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fluxlet.losses._arguments import paired, reduced
+from fluxlet.ops.activations import relu
+from fluxlet.ops.dtypes import check_not_traced
+
+
+def contrastive(
+    prediction: Any, target: Any, *, margin: float = 1.0, reduction: str = "mean"
+) -> jax.Array:
+    """`(1 - target) * d**2 + target * max(0, margin - d)**2` for the distances `d` of pairs.
+
+    `prediction` holds the distances. `target` is 0 for a similar pair and 1 for a dissimilar one.
+    """
+    distance, apart = paired("contrastive", prediction, target)
+    return reduced((1 - apart) * distance**2 + apart * relu(margin - distance) ** 2, reduction)
+
+
+def triplet(
+    anchor: Any,
+    positive: Any,
+    negative: Any,
+    *,
+    margin: float = 1.0,
+    p: float = 2,
+    eps: float = 1e-6,
+    reduction: str = "mean",
+) -> jax.Array:
+    """`max(0, |anchor - positive| - |anchor - negative| + margin)`, by the last axis's `p`-norm.
+
+    `eps` is added to each difference, so that equal embeddings have a finite gradient.
+    """
+    check_not_traced("triplet", "p", p)
+
+    def distance(other: Any) -> jax.Array:
+        return jnp.linalg.norm(jnp.subtract(*paired("triplet", anchor, other)) + eps, p, axis=-1)
+
+    return reduced(relu(distance(positive) - distance(negative) + margin), reduction)

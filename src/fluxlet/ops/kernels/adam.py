@@ -1,0 +1,107 @@
+"""What an optimiser does to all its arrays at once, each in a single pass over their memory."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from fluxlet.ops.kernels.cpu import library
+from fluxlet.ops.kernels.dispatch.kernel import Kernel
+
+
+class AdamCoefficients(NamedTuple):
+    """Vectors with an entry for each array. An array that is not `live` keeps its old values.
+
+    With `g` scaled by `gradient_scale`, the moments move by the betas, and a weight `x` loses
+    `step * m / (sqrt(second_scale * v) + eps) + decay * x`.
+    """
+
+    live: Any
+    gradient_scale: Any
+    beta1: Any
+    beta2: Any
+    step: Any
+    second_scale: Any
+    eps: Any
+    decay: Any
+
+
+def adam_update(
+    table: Array, gradients: Sequence[Array], old: Sequence[Sequence[Array]], *, replicated: bool
+) -> list[tuple[Array, ...]]:
+    """The new `(weight, m, v)` for each of `old`. `table` has `AdamCoefficients` as its columns.
+
+    `replicated` says that every device holds every array whole.
+    """
+    kernel = _adam_on_replicas if replicated else _adam
+    new = kernel(table, *gradients, *(triple[k] for k in range(3) for triple in old))
+    return [new[i :: len(old)] for i in range(len(old))]
+
+
+def norms(arrays: Sequence[Array], *, replicated: bool) -> Array:
+    """The 2-norm of each array, which is finite even where its square would not be."""
+    return (_norms_on_replicas if replicated else _norms)(*arrays)[0]
+
+
+def _portable_adam(table: Array, *arrays: Array) -> tuple[Array, ...]:
+    count = len(table)
+    new = [_adam_step(table, np.int32(i), *arrays[i::count]) for i in range(count)]
+    return tuple(triple[k] for k in range(3) for triple in new)
+
+
+@jax.jit  # Traced once for each shape.
+def _adam_step(table: Array, row: Array, g: Array, *old: Array) -> list[Array]:
+    x, m, v = old
+    entries = jax.lax.dynamic_index_in_dim(table, row, keepdims=False, allow_negative_indices=False)
+    c = AdamCoefficients(*jnp.unstack(entries.astype(x.dtype)))
+    g = c.gradient_scale * g
+    m = c.beta1 * m + (1 - c.beta1) * g
+    v = c.beta2 * v + (1 - c.beta2) * (g * g)
+    x = x - (c.step * m / (jnp.sqrt(c.second_scale * v) + c.eps) + c.decay * x)
+    return [jax.lax.select(c.live != 0, *pair) for pair in zip((x, m, v), old, strict=True)]
+
+
+def _adam_outline(table: Array, *arrays: Array) -> Sequence[Array]:
+    return arrays[len(table) :]
+
+
+def _native_adam(table: Array, *arrays: Array) -> Sequence[Array]:
+    count = len(table)
+    return library.call(
+        "adam_update",
+        [table, *arrays],
+        [array.shape for array in arrays[count:]],
+        [count, *(array.size for array in arrays[:count])],
+        in_place={1 + count + k: k for k in range(3 * count)},
+    )
+
+
+def _portable_norms(*arrays: Array) -> tuple[Array]:
+    return (jnp.stack([_norm(array) for array in arrays]),)
+
+
+@jax.jit
+def _norm(array: Array) -> Array:
+    entries = jnp.abs(array) if jnp.iscomplexobj(array) else array
+    entries = entries.astype(jnp.promote_types(entries.dtype, jnp.float32))
+    # A second sum, in the same pass, for when the first overflows.
+    shrink = 2.0 ** (-5 * jnp.finfo(entries.dtype).maxexp // 8)
+    plain, small = (jnp.sqrt(jnp.sum(jnp.square(x))) for x in (entries, entries * shrink))
+    return jnp.where(jnp.isinf(plain), small / shrink, plain)
+
+
+def _native_norms(*arrays: Array) -> Sequence[Array]:
+    sizes = [array.size for array in arrays]
+    return library.call("norms", arrays, [(len(arrays),)], [len(arrays), *sizes])
+
+
+# No argument has this position, so every device runs the kernel on its own whole copy.
+_SPLIT_NOTHING = (-1,)
+
+_adam = Kernel(_portable_adam, _native_adam, outline=_adam_outline)
+_adam_on_replicas = Kernel(_portable_adam, _native_adam, _SPLIT_NOTHING, outline=_adam_outline)
+_norms = Kernel(_portable_norms, _native_norms)
+_norms_on_replicas = Kernel(_portable_norms, _native_norms, _SPLIT_NOTHING)

@@ -1,0 +1,1 @@
+"""Convolution: its description, its derivatives and its CPU algorithms."""

@@ -1,0 +1,106 @@
+"""Choosing how the CPU computes one pass of a convolution."""
+
+import dataclasses
+import functools
+import math
+import timeit
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+
+from fluxlet.ops import activations
+from fluxlet.ops.dtypes import repeated_over
+from fluxlet.ops.kernels.conv import cpu_rewrites
+from fluxlet.ops.kernels.conv.problem import Convolution, Pass, with_xla
+from fluxlet.ops.kernels.cpu import library
+
+# The lanes of the widest vector. With half as many channels or fewer, most of it would be idle.
+_LANES = 16
+_FEW_CHANNELS = _LANES // 2
+# Below this many channels, moving a dilated input into lattices costs what Winograd saves.
+_MANY_CHANNELS = 64
+
+
+def with_kernels(
+    conv: Convolution,
+    output: Pass,
+    a: jax.Array,
+    b: jax.Array,
+    bias: jax.Array | None = None,
+    relu: bool = False,
+) -> jax.Array:
+    """One pass in float32 on the CPU. `bias` and `relu` finish the pass "y"."""
+    batch = a.shape[0]
+    if conv.algorithm == "search":
+        conv = _using(_fastest(conv, output, batch), conv)
+    rewritten = _rewritten(conv, output, a, b)
+    if rewritten is not None:
+        return with_bias_relu(rewritten, bias, relu)
+    winograd = conv.algorithm == "winograd" or _winograd_pays(conv, batch)
+    sizes = [batch, conv.in_channels, conv.out_channels, conv.groups, conv.flip, relu]
+    kernel = f"{'winograd' if winograd else 'direct'}_conv_{output}"
+    shape = conv.shapes(output, batch)[-1]
+    return library.call(kernel, [a, b, bias], [shape], [*sizes, *library.window_ints(conv.window)])[
+        0
+    ]
+
+
+def with_bias_relu(y: jax.Array, bias: jax.Array | None, relu: bool) -> jax.Array:
+    y = y if bias is None else y + repeated_over(bias, y)
+    return activations.relu(y) if relu else y
+
+
+def _using(algorithm: str, conv: Convolution) -> Convolution:
+    return dataclasses.replace(conv, algorithm=algorithm)
+
+
+def _rewritten(conv: Convolution, output: Pass, a: jax.Array, b: jax.Array) -> jax.Array | None:
+    """The result, unless a kernel should take this convolution as it is."""
+    inputs, outputs = conv.in_channels // conv.groups, conv.out_channels // conv.groups
+    if conv.algorithm == "xla":
+        return with_xla(conv, output, a, b)
+    if conv.algorithm == "winograd":
+        return None
+    if conv.groups > 1 and inputs == 1 < outputs <= _FEW_CHANNELS:
+        return cpu_rewrites.without_multiplier(with_kernels, conv, output, a, b)
+    few_outputs = conv.groups == 1 and outputs <= _FEW_CHANNELS < inputs
+    if few_outputs and conv.has_unit_stride and output != "dx" and not _winograd_pays(conv, len(a)):
+        return cpu_rewrites.mirrored(with_kernels, conv, output, a, b)
+    wide = cpu_rewrites.merged(conv, _LANES)
+    if wide != conv and inputs > 1 and _winograd_pays(wide, len(a)):
+        return cpu_rewrites.with_merged_groups(with_kernels, conv, wide, output, a, b)
+    lattices = math.prod(conv.window.each("dilation"))
+    if lattices > 1 and conv.has_unit_stride and min(inputs, outputs) >= _MANY_CHANNELS:
+        plain = cpu_rewrites.undilated(conv)
+        if _winograd_pays(plain, len(a) * lattices, len(a) * math.prod(conv.window.each("output"))):
+            return cpu_rewrites.on_lattices(with_kernels, conv, output, a, b)
+    return None
+
+
+def _winograd_pays(conv: Convolution, batch: int, pixels: int | None = None) -> bool:
+    """Whether "auto" prefers it to a direct convolution of `pixels` outputs."""
+    channels = min(conv.in_channels, conv.out_channels) // conv.groups
+    if conv.algorithm != "auto" or not conv.suits_winograd or channels < _FEW_CHANNELS:
+        return False
+    *depth, height, width = conv.window.each("output")
+    images = batch * math.prod(depth)
+    tiles = images * math.ceil(height / 4) * math.ceil(width / 4)
+    # In multiplications for each pair of channels, with the measured cost of the transforms.
+    return 52 * tiles + 200 < 9 * (pixels or images * height * width)
+
+
+@functools.cache
+def _fastest(conv: Convolution, output: Pass, batch: int) -> str:
+    def seconds(algorithm: str) -> float:
+        run = jax.jit(functools.partial(with_kernels, _using(algorithm, conv), output))
+        arrays = [np.ones(shape, np.float32) for shape in conv.shapes(output, batch)[:2]]
+        operands = jax.device_put(arrays, jax.local_devices(backend="cpu")[0])
+        return min(timeit.repeat(lambda: run(*operands).block_until_ready(), number=1, repeat=4))
+
+    candidates = ["direct", "xla", *(["winograd"] if conv.suits_winograd else [])]
+    if conv.groups > 1 or set(conv.window.each("dilation")) != {1}:
+        candidates.append("auto")  # It may rewrite these for Winograd.
+    # A new thread is outside the trace and the mesh of the program that is being lowered.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(min, candidates, key=seconds).result()

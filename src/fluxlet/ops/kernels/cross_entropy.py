@@ -1,0 +1,64 @@
+"""Softmax with the cross-entropy of integer labels, without an array of probabilities."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fluxlet.ops.indexing import one_hot_or_nan
+from fluxlet.ops.kernels.cpu import library
+from fluxlet.ops.kernels.dispatch.custom_backward import with_backward
+from fluxlet.ops.kernels.dispatch.kernel import Kernel
+
+Array = jax.Array
+
+
+def _shifted(logits: Array, peaks: Array) -> Array:
+    """As in `ops.softmax`, logits of +inf share the probability."""
+    return jnp.where(logits == jnp.inf, 0, logits - peaks[..., None])
+
+
+def _cross_entropy(logits: Array, labels: Array) -> tuple[Array, Array, Array]:
+    """The losses, and the peak and the total of each row's exponentials."""
+    peaks = jax.lax.stop_gradient(logits).max(-1, initial=-jnp.inf)
+    shifted = _shifted(logits, peaks)
+    valid = (labels >= 0) & (labels < logits.shape[-1])
+    totals = jnp.exp(shifted).sum(-1) * jnp.where(valid, 1, jnp.nan)
+    chosen = jnp.where(one_hot_or_nan(labels, logits.shape[-1], bool), shifted, 0).sum(-1)
+    return jnp.log(totals) - chosen, peaks, totals
+
+
+def _cross_entropy_grad(
+    logits: Array, labels: Array, peaks: Array, totals: Array, dlosses: Array
+) -> tuple[Array]:
+    probabilities = jnp.exp(_shifted(logits, peaks)) / totals[..., None]
+    hot = one_hot_or_nan(labels, logits.shape[-1], logits.dtype)
+    return ((probabilities - hot) * dlosses[..., None],)
+
+
+def _native(logits: Array, labels: Array) -> Sequence[Array]:
+    sizes = (labels.size, logits.shape[-1])
+    return library.call("cross_entropy", (logits, labels), [labels.shape] * 3, sizes)
+
+
+def _native_grad(logits: Array, labels: Array, *rows: Array) -> Sequence[Array]:
+    inputs, sizes = (logits, labels, *rows), (labels.size, logits.shape[-1])
+    return library.call("cross_entropy_grad", inputs, [logits.shape], sizes, in_place={0: 0})
+
+
+_value = Kernel(_cross_entropy, _native, (0, 1), (0, 1, 2), separable=True)
+_gradient = Kernel(_cross_entropy_grad, _native_grad, (0, 1, 2, 3, 4), (0,), separable=True)
+
+
+def _forward(logits: Array, labels: Array) -> Any:
+    losses, *statistics = _value(logits, labels)
+    return (losses,), (logits, labels, *statistics)
+
+
+def _backward(residuals: Any, dlosses: Array) -> tuple[Array, None]:
+    return _gradient(*residuals, dlosses)[0], None
+
+
+cross_entropy = with_backward(_forward, _backward)
+"""`(logits, labels) -> (losses,)`, for wide logits of rank 2 or more and int32 labels."""

@@ -1,0 +1,110 @@
+"""The dense layer's products, with its bias and activation fused."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fluxlet.ops import activations
+from fluxlet.ops.dtypes import repeated_over
+from fluxlet.ops.kernels.cpu import library
+from fluxlet.ops.kernels.dispatch.custom_backward import with_backward
+from fluxlet.ops.kernels.dispatch.kernel import Kernel
+from fluxlet.ops.kernels.dispatch.lowering import sum_over_shards
+
+Array = jax.Array
+Activation = Callable[[Array], Array] | None
+
+FUSED_ACTIVATIONS = (
+    None,
+    activations.relu,
+    activations.gelu_erf,
+    activations.gelu_tanh,
+    activations.swish,
+)
+"""In the order of `Activation` in native/dense/matmul.h."""
+
+
+def affine(x: Array, w: Array, b: Array | None, *, transposed: bool) -> Array:
+    """`x @ w + b` in plain JAX; a `transposed` weight is stored `(out, in)`."""
+    y = jnp.tensordot(x, w, ((x.ndim - 1,), (int(transposed),)))
+    return y if b is None else y + repeated_over(b, y)
+
+
+def _dense(
+    x: Array,
+    w: Array,
+    b: Array | None,
+    *,
+    transposed: bool,
+    activation: Activation = None,
+    slopes: bool = False,
+) -> tuple[Array, ...]:
+    y = affine(x, w, b, transposed=transposed)
+    if activation is None:
+        return (y,)
+    return jax.jvp(activation, (y,), (jnp.ones_like(y),)) if slopes else (activation(y),)
+
+
+def _native_dense(
+    x: Array,
+    w: Array,
+    b: Array | None,
+    *,
+    transposed: bool,
+    activation: Activation = None,
+    slopes: bool = False,
+) -> Sequence[Array]:
+    *batch, inputs = x.shape
+    outputs = w.size // inputs
+    code = FUSED_ACTIVATIONS.index(activation)
+    ints = (math.prod(batch), inputs, outputs, transposed, code, slopes)
+    return library.call("dense", (x, w, b), [(*batch, outputs)] * (1 + slopes), ints)
+
+
+def _dense_grad_weight(x: Array, dy: Array) -> tuple[Array, Array]:
+    batch = tuple(range(x.ndim - 1))
+    return jnp.tensordot(x, dy, (batch, batch)), dy.sum(batch)
+
+
+def _native_grad_weight(x: Array, dy: Array) -> Sequence[Array]:
+    inputs, outputs = x.shape[-1], dy.shape[-1]
+    shapes, ints = [(inputs, outputs), (outputs,)], (x.size // inputs, inputs, outputs)
+    return sum_over_shards(library.call("dense_grad_weight", (x, dy), shapes, ints))
+
+
+_product = Kernel(_dense, _native_dense, split_inputs=(0,), split_outputs=(0, 1), separable=True)
+
+grad_weight = Kernel(_dense_grad_weight, _native_grad_weight, split_inputs=(0, 1))
+"""`(x, dy) -> (dw, db)`."""
+
+
+def _forward(
+    x: Array, w: Array, b: Array | None, *, transposed: bool, activation: Activation
+) -> tuple[tuple[Array], Any]:
+    # A smooth activation's slope costs little beside its value, and takes the memory that its
+    # input would. ReLU's can be read from the output, which the next layer keeps anyway.
+    smooth = activation not in (None, activations.relu)
+    y, *slopes = _product(x, w, b, transposed=transposed, activation=activation, slopes=smooth)
+    return (y,), (x, w, None if activation is None else slopes[0] if smooth else y)
+
+
+def _backward(
+    residuals: Any, dy: Array, *, transposed: bool, activation: Activation
+) -> tuple[Array, Array, Array]:
+    x, w, kept = residuals
+    if activation is activations.relu:
+        dy = jnp.where(kept <= 0, 0, dy)
+    elif activation is not None:
+        dy = dy * kept
+    (dx,) = _product(dy, w, None, transposed=not transposed)
+    if transposed:
+        return dx, grad_weight(dy, x)[0], dy.sum(tuple(range(dy.ndim - 1)))
+    dw, db = grad_weight(x, dy)
+    return dx, dw, db
+
+
+dense = with_backward(_forward, _backward, inference=_product)
+"""`(x, w, b, *, transposed, activation) -> (y,)`, for one float type and `x` of rank 2 or more."""

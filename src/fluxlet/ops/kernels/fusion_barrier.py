@@ -1,0 +1,34 @@
+"""Making XLA compute an array once.
+
+On the CPU, XLA copies a cheap elementwise operation into each of its users. Along a chain of
+residual sums, every user then reads all the earlier branches again: the cost grows with the square
+of the depth.
+"""
+
+from typing import Any
+
+import jax
+
+from fluxlet.ops.kernels.cpu import library
+from fluxlet.ops.kernels.dispatch.kernel import Kernel
+
+# Smaller arrays stay in the cache, where reading them again costs less than a call.
+_LEAST_SIZE = 2**15
+
+
+def keep(x: jax.Array) -> jax.Array:
+    """`x`, which its users will read from memory."""
+    return _keep(x)[0] if x.dtype == "float32" and x.ndim > 1 else x
+
+
+def _identity(x: jax.Array) -> tuple[jax.Array]:
+    return (x,)
+
+
+def _in_place(x: jax.Array) -> Any:
+    return (
+        (x,) if x.size < _LEAST_SIZE else library.call("keep", [x], [x.shape], [], in_place={0: 0})
+    )
+
+
+_keep = Kernel(_identity, _in_place, (0,), (0,), separable=True)

@@ -1,0 +1,1 @@
+"""Running a rule over all of a model's Params, and holding its state."""

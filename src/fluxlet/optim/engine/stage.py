@@ -1,0 +1,166 @@
+"""One rule at work on its Params: a stage of the optimiser's pipeline.
+
+Nothing here branches on a value. A stage that must not run, because the step was not finite or an
+accumulation is still filling, selects its old state instead. XLA fuses that choice into the update,
+where a conditional would make it copy the weights and moments.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from fluxlet.core import Buffer, Param, as_array
+from fluxlet.optim.engine.hyperparameters import Hyperparameters
+from fluxlet.optim.engine.state import Slot, place_beside, working_dtype
+from fluxlet.optim.rules.base import Rule, State, Step
+from fluxlet.optim.rules.clip_decay_accumulate import ClipNorm
+
+
+@dataclass
+class Flow:
+    """What passes from stage to stage. Keys and entries are positions among the owned Params."""
+
+    weights: dict[int, Array]
+    """The Params that are not frozen, in the precision of their state."""
+    updates: dict[int, Array]
+    """The gradients, as the stages so far have left them."""
+    live: Array
+    """Which of `updates` count. The others hold anything at all."""
+    ticking: Array
+    """Where this is an update, even for a frozen Param: schedules and windows keep in step."""
+    examples: Array
+    """The weight of each gradient in an accumulation."""
+    replicated: bool
+    """Whether every device holds every weight whole."""
+    flush: bool = False
+    factors: Array | None = None
+    """What each of `updates` has yet to be multiplied by. Waiting can save a pass over memory."""
+    results: dict[int, Array] = field(default_factory=dict)
+    """The new weights, where a stage has subtracted the update itself."""
+    clipped: dict[int, Array] = field(default_factory=dict)
+    """The gradients that reached a rule which clips by norm."""
+
+    def settle(self) -> None:
+        """Work `factors` into `updates`."""
+        if self.factors is not None:
+            for i, g in self.updates.items():
+                self.updates[i] = g * entry(self.factors, i).astype(g.dtype)
+            self.factors = None
+
+
+class Stage:
+    """`rule`, with its hyperparameters and state for `params`, at the positions `members`."""
+
+    def __init__(self, rule: Rule, members: Sequence[int], params: Sequence[Param]) -> None:
+        self.rule, self.members = rule, tuple(members)
+        self.dtype = np.result_type(*(jnp.finfo(working_dtype(p)).dtype for p in params))
+        self.hyperparameters = Hyperparameters(rule, len(members), self.dtype)
+        scheduled = callable(getattr(rule, "lr", None))
+        self._first_rule = self.hyperparameters.current_rules()[0] if scheduled else rule
+        self.slots = [Slot(param, self._init) for param in params]
+
+    def prepare(self) -> None:
+        """Outside any transform: make the state ready for the Params as they are now."""
+        for slot in self.slots:
+            slot.prepare()
+        for table in self.tables().values():
+            place_beside(table, self.slots[0].param, whole=True)
+
+    def run(self, flow: Flow) -> None:
+        """Replace the members' entries in `flow.updates`, and advance the state."""
+        self._run(flow, self.hyperparameters.now())
+        self.hyperparameters.tick(self._rows(flow.ticking))
+
+    def tables(self) -> dict[str, Buffer]:
+        """The state that has a row for each member."""
+        own = self.hyperparameters
+        return {"hyperparameters": own.table, "counts": own.counts}
+
+    def _run(self, flow: Flow, table: Array, *other_tables: Array) -> None:
+        flow.settle()
+        # Under jit a rule is traced once for each shape. A user's may draw keys, which jit hides.
+        built_in = type(self.rule).__module__.startswith("fluxlet.")
+        step = jax.jit(self._step) if built_in else self._step
+        tables, live = (table, *other_tables), self._rows(flow.live)
+        for row, i in self._present(flow):
+            slot, g = self.slots[row], flow.updates[i]
+            if isinstance(self.rule, ClipNorm):
+                flow.clipped[i] = g
+            state, flow.updates[i] = step(
+                tables, live, np.int32(row), slot.read(), flow.weights[i], g
+            )
+            slot.write(state)
+
+    def _step(
+        self, tables: Sequence[Array], live: Array, row: Any, state: State, x: Array, g: Array
+    ) -> Step:
+        real = jnp.finfo(x.dtype).dtype
+        values, *others = (_columns(entry(table, row).astype(real)) for table in tables)
+        result = self._apply(self.hyperparameters.bound(values), state, x, g, *others)
+        new, update = _checked(type(self.rule).__name__, result, state, x)
+        pairs = zip(new, jax.tree.leaves(state), strict=True)
+        return [jax.lax.select(entry(live, row), *pair) for pair in pairs], update
+
+    def _init(self, x: Array) -> State:
+        return self._first_rule.init(x)
+
+    def _apply(self, rule: Any, state: State, x: Array, g: Array, *others: Any) -> Step:
+        return rule.apply(state, x, g)
+
+    def _present(self, flow: Flow) -> Iterator[tuple[int, int]]:
+        return ((row, i) for row, i in enumerate(self.members) if i in flow.updates)
+
+    def _rows(self, vector: Array) -> Array:
+        """The members' entries of a vector over all owned Params."""
+        return pick(vector, self.members)
+
+    def _with_rows(self, vector: Array, rows: Array) -> Array:
+        return rows if len(vector) == len(rows) else vector.at[np.array(self.members)].set(rows)
+
+    def _table(self, numbers: Any) -> Buffer:
+        """A Buffer with a row of `numbers` for each member."""
+        return Buffer(as_array(np.array([numbers] * len(self.members), self.dtype), self.dtype))
+
+
+def entry(vector: Array, position: Any) -> Array:
+    """`vector[position]`, in a fraction of the time that indexing takes to trace."""
+    if isinstance(position, int | np.integer):
+        return jax.lax.index_in_dim(vector, int(position), keepdims=False)
+    return jax.lax.dynamic_index_in_dim(vector, position, 0, False, allow_negative_indices=False)
+
+
+def pick(vector: Array, positions: Sequence[int]) -> Array:
+    """The entries of `vector` at the ascending `positions`."""
+    return vector if len(vector) == len(positions) else vector[np.array(positions)]
+
+
+def _columns(row: Array) -> Sequence[Array]:
+    return jnp.unstack(row) if row.size else ()
+
+
+def _checked(name: str, result: Any, state: State, x: Array) -> tuple[list[Array], Array]:
+    """The leaves of the state, and the update, that the rule called `name` returned."""
+    if not isinstance(result, tuple) or len(result) != 2 or not hasattr(result[1], "shape"):
+        raise TypeError(f"{name}.apply must return (state, update), got {type(result).__name__}")
+    new, update = result
+    if update.shape != x.shape:
+        raise ValueError(f"{name}.apply gave an update of shape {update.shape} for {x.shape}")
+    before, after = jax.tree.leaves(state), [jnp.asarray(leaf) for leaf in jax.tree.leaves(new)]
+    if len(after) != len(before):
+        raise ValueError(
+            f"{name}.apply must return a state shaped as init's, {jax.tree.structure(state)}, "
+            f"got {jax.tree.structure(new)}"
+        )
+    for old, leaf in zip(before, after, strict=True):
+        if leaf.shape != old.shape or not np.can_cast(leaf.dtype, old.dtype, "same_kind"):
+            raise ValueError(
+                f"{name}.apply changed a state of {old.dtype}{list(old.shape)} to "
+                f"{leaf.dtype}{list(leaf.shape)}; have init return the latter"
+            )
+    leaves = [leaf.astype(old.dtype) for old, leaf in zip(before, after, strict=True)]
+    return leaves, jnp.asarray(update, x.dtype)

@@ -1,0 +1,1 @@
+"""The update rules, and their base class."""

@@ -1,0 +1,69 @@
+"""A batch as the arguments of a loss function."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from fluxlet.core import Module
+from fluxlet.data.collate import is_torch_tensor
+from fluxlet.data.sources import Source
+from fluxlet.tree.nodes import Parts, split
+
+Arguments = tuple[Any, ...]
+
+
+def as_arguments(batch: Any) -> Arguments:
+    """A tuple or list from a loader is unpacked, and anything else is one argument."""
+    return tuple(batch) if isinstance(batch, tuple | list) else (batch,)
+
+
+def is_array(value: Any) -> bool:
+    """Whether `value` is a NumPy or JAX array."""
+    return isinstance(value, np.ndarray | jax.Array)
+
+
+def arrays_in(batch: Any) -> Iterator[Any]:
+    """The arrays in `batch`, in order."""
+    if is_array(batch):
+        yield batch
+    elif parts := _parts(batch):
+        for value in parts.values:
+            yield from arrays_in(value)
+
+
+def map_arrays(f: Callable[[Any], Any], batch: Any) -> Any:
+    """A batch like `batch`, with `f` applied to each of its arrays."""
+    if is_array(batch):
+        return f(batch)
+    parts = _parts(batch)
+    return parts.build([map_arrays(f, value) for value in parts.values]) if parts else batch
+
+
+def _parts(batch: Any) -> Parts | None:
+    """A batch is any tree; but a Module in it, such as a teacher, holds no examples."""
+    return None if isinstance(batch, Module) else split(batch)
+
+
+def batch_size(batch: Any) -> int:
+    """The length of the first array in `batch` that has one, or else 1."""
+    return next((array.shape[0] for array in arrays_in(batch) if array.ndim), 1)
+
+
+def check_loader(loader: Any, name: str, passes: int) -> None:
+    """Raise unless `loader`, known to the user as `name`, can give `passes` passes of batches."""
+    parts = loader if isinstance(loader, tuple) else (loader,)
+    only_data = bool(parts) and all(is_array(part) or is_torch_tensor(part) for part in parts)
+    if only_data or isinstance(loader, Mapping | str | Source) or hasattr(loader, "to_numpy"):
+        raise TypeError(
+            f"{name} must be an iterable of batches, got the data themselves; "
+            "wrap it as data.DataLoader(..., batch_size=32), or put one batch in a list"
+        )
+    if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
+        raise TypeError(f"{name} must be an iterable of batches, got {type(loader).__name__}")
+    if passes > 1 and isinstance(loader, Iterator):
+        raise TypeError(
+            f"{name} is an iterator, which would be empty after the first of {passes} epochs; "
+            "pass a list, a DataLoader or an object whose __iter__ starts again"
+        )

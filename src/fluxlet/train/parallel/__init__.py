@@ -1,0 +1,1 @@
+"""Where a step runs: on one device, or on a mesh of devices and processes."""

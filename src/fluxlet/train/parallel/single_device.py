@@ -1,0 +1,84 @@
+"""Where a Trainer's arrays live: this is the plain case, of a model on one device."""
+
+import contextlib
+import itertools
+import warnings
+from collections.abc import Callable, Generator, Iterable, Sequence
+from typing import Any
+
+from jax import Array
+
+from fluxlet.core import Handle, Param, params_as
+from fluxlet.data import DataLoader
+from fluxlet.data.collate import ready_for_jax
+from fluxlet.train.batch_arguments import Arguments, as_arguments, batch_size
+
+Batches = Generator[tuple[int, Arguments], None, None]
+"""Each batch's size, and its arguments."""
+
+
+class Layout:
+    """Leaves every array where it is. `MeshLayout` spreads them over several devices."""
+
+    is_main = True
+    spans_processes = False
+
+    def place(self, model: Any) -> None:
+        """Move `model`, in place, to where it trains."""
+
+    def replicate(self, handles: Sequence[Handle]) -> None:
+        """Give every device the same whole copy of each of `handles`."""
+
+    def put(self, batch: Arguments) -> tuple[int, Arguments]:
+        """The size of `batch`, and the batch where a step wants it."""
+        return batch_size(batch), batch
+
+    def call(self, compiled: Callable[..., Any], *batch: Any) -> Any:
+        """Run `compiled` on a batch from `put`."""
+        return compiled(*batch)
+
+    def batches(self, loader: Iterable[Any], done: int = 0) -> Batches:
+        """One pass over `loader`, of which `done` batches were used before a checkpoint."""
+        if not isinstance(loader, DataLoader):
+            for batch in _fast_forward(loader, done):
+                yield self.put(as_arguments(ready_for_jax(batch)))
+            return
+        with contextlib.closing(iter(loader)) as own_batches:
+            for batch in own_batches:
+                yield self.put(as_arguments(batch))
+
+    def align(self, loader: Any) -> None:
+        """Make `loader` give its batches in the same order in every process."""
+
+    def agree(self, value: bool, question: str) -> bool:
+        """`value`, having checked that every process answers `question` with it."""
+        return value
+
+    # The rest are for inside a compiled call.
+
+    def reading_params(self, dtype: Any) -> contextlib.AbstractContextManager:
+        """A context in which Params read whole, and as `dtype` unless that is `None`."""
+        return contextlib.nullcontext() if dtype is None else params_as(dtype)
+
+    def split(self, batch: Arguments) -> Arguments:
+        """`batch`, with its rows shared among the devices."""
+        return batch
+
+    def scatter(self, gradient: Array, param: Param) -> Array:
+        """`gradient`, spread over the devices as `param` is."""
+        return gradient
+
+    def whole(self, results: Any) -> Any:
+        """`results`, whole on every device."""
+        return results
+
+
+def _fast_forward(loader: Iterable[Any], done: int) -> Iterable[Any]:
+    if done:
+        warnings.warn(
+            f"Resuming by reading and dropping {done} batches. Unless this loader repeats its "
+            "order, the epoch will differ from an unbroken one; fluxlet.data.DataLoader resumes "
+            "exactly.",
+            stacklevel=2,
+        )
+    return itertools.islice(loader, done, None)
