@@ -7,6 +7,8 @@ import sys
 
 import jax
 
+from fluxlet._jax_internals import backend_has_started
+
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 keeps_memory = False
@@ -25,7 +27,7 @@ def configure_process() -> None:
         return
     # Each step that waits in a queue would hold temporaries of its own, which the heap then keeps.
     jax.config.update("jax_cpu_enable_async_dispatch", False)
-    if _backend_has_started():
+    if backend_has_started():
         memory_status = "partly kept between steps (import fluxlet before the first JAX operation)"
     else:
         memory_status = "kept between steps"
@@ -42,9 +44,3 @@ def keep_freed_memory() -> bool:
     mallopt = ctypes.CDLL(None).mallopt
     settings = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1, _M_ARENA_MAX: 1}
     return all(mallopt(name, value) for name, value in settings.items())
-
-
-def _backend_has_started() -> bool:
-    # JAX has no public way to ask without starting it.
-    bridge = sys.modules.get("jax._src.xla_bridge")
-    return bool(getattr(bridge, "backends_are_initialized", bool)())

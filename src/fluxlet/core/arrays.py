@@ -11,6 +11,8 @@ import numpy as np
 from jax.core import Tracer
 from jax.sharding import Sharding, make_single_device_sharding
 
+from fluxlet._jax_internals import x64_is_on
+
 _WIDE = frozenset(map(np.dtype, (np.float64, np.complex128)))
 
 
@@ -92,7 +94,7 @@ def is_wide(x: Any) -> bool:
 
 def x64_if(needed: bool) -> AbstractContextManager[None]:
     """A block in which JAX's x64 setting is on if `needed`, and otherwise as it was."""
-    return jax.enable_x64(needed or jax.enable_x64.value)
+    return jax.enable_x64(needed or x64_is_on())
 
 
 def unrounded(x: Any) -> Any:

@@ -1,14 +1,12 @@
 """Copies of a tree in another floating-point precision."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, TypeVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.interpreters import mlir
 
+from fluxlet._jax_internals import lower_argmax_within
 from fluxlet.core import as_array
 from fluxlet.core.arrays import from_host, is_wide, x64_if
 from fluxlet.placement.conversion import converted
@@ -70,13 +68,4 @@ def _cast(tree: Any, precision: Any) -> Any:
 @functools.cache
 def _mend_argmax() -> None:
     """Let JAX compile argmax and argmin of float64, which it refuses while x64 is off."""
-    # JAX has no public way to wrap a rule. Without this table, the two work only under fl.jit.
-    rules = getattr(mlir, "_lowerings", {})
-    for primitive in rules.keys() & {jax.lax.argmax_p, jax.lax.argmin_p}:
-        mended = functools.partial(_lower_in_x64, rules[primitive].rule)
-        mlir.register_lowering(primitive, mended, inline=rules[primitive].inline)
-
-
-def _lower_in_x64(rule: Callable[..., Any], context: Any, *args: Any, **options: Any) -> Any:
-    with x64_if(is_wide(context.avals_in[0])):
-        return rule(context, *args, **options)
+    lower_argmax_within(lambda operand: x64_if(is_wide(operand)))

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from fluxlet._jax_internals import tracing_settings, type_and_sharding, x64_is_on
 from fluxlet.core.arrays import check_fits, is_array
 from fluxlet.core.handles.frames import array_signature
 from fluxlet.core.handles.random import current_stream
@@ -34,10 +35,7 @@ def settings() -> list[Any]:
     return [
         automatic_mode.get(),
         jax.sharding.get_mesh() if mesh.axis_names else None,
-        jax.enable_x64.value,
-        jax.default_matmul_precision.value,
-        jax.default_device.value,
-        jax.debug_nans.value,
+        *tracing_settings(),
         current_stream(),
     ]
 
@@ -52,9 +50,9 @@ def skim(values: Iterable[Any], arrays: list[Any], key: list[Any]) -> None:
         cls: Any = type(x)
         if _is_jax_array(cls):
             arrays.append(x)
-            key += (x.aval, x.sharding)
+            key += type_and_sharding(x)
         elif isinstance(x, np.ndarray) and (x.dtype.kind in "fiub" or is_array(x)):
-            if x.dtype in _NARROWED and not jax.enable_x64.value:
+            if x.dtype in _NARROWED and not x64_is_on():
                 check_fits(x, _NARROWED[x.dtype])
             # JAX reads NumPy's memory after the call returns, when the caller may be refilling it.
             arrays.append(np.array(x) if x.flags.writeable else np.asarray(x))

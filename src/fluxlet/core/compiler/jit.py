@@ -9,12 +9,13 @@ from typing import Any
 import jax
 from jax.errors import ConcretizationTypeError
 
+from fluxlet._jax_internals import EAGER, current_trace, jit_is_disabled
 from fluxlet.core.arrays import as_array, is_wide
 from fluxlet.core.compiler.cache_key import SETTINGS, settings, skim, watch_arguments
 from fluxlet.core.compiler.program import STALE, Binding, Program, prepared
 from fluxlet.core.compiler.recompile_reason import reason
 from fluxlet.core.handles import frames
-from fluxlet.core.handles.frames import EAGER, Cell, current_frame, current_trace
+from fluxlet.core.handles.frames import Cell, current_frame
 from fluxlet.core.handles.handle import Handle
 from fluxlet.core.handles.locking import LOCK
 from fluxlet.core.handles.param import Param
@@ -64,7 +65,7 @@ class Jit(Transformed):
         self._latest: tuple[list[Any], Program] | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if current_frame() or current_trace() is not EAGER or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+        if current_frame() or current_trace() is not EAGER or jit_is_disabled():
             return self._call_nested(args, kwargs)
         arrays: list[Any] = []
         parts = settings()
@@ -93,7 +94,7 @@ class Jit(Transformed):
 
     def _call_nested(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         request = _Request(self.function, args, kwargs)
-        if jax.config.jax_disable_jit or frames.is_being_staged():  # type: ignore[attr-defined]
+        if jit_is_disabled() or frames.is_being_staged():
             frames.depends_on(self)
             return request.call(list(map(as_array, request.arrays)))
         return self._find(request).run_nested(request.arrays)

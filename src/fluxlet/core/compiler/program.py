@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from fluxlet._jax_internals import nans_are_debugged
 from fluxlet.core.arrays import placement, private_copy, unrounded, x64_if
 from fluxlet.core.handles import frames
 from fluxlet.core.handles.frames import Cell, Revision, array_signature
@@ -90,7 +91,7 @@ class Program:
     def compile(self, cells: Sequence[Cell], arguments: list[Any]) -> None:
         if self.executable is None:
             # Only a function that JAX compiles itself can trace a NaN back.
-            debugging = jax.debug_nans.value
+            debugging = nans_are_debugged()
             function = self.jitted(cells) if debugging else self.lower(cells, arguments).compile()
             self.executable = self._taking_arguments(function, 2)
 

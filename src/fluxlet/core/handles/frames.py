@@ -12,9 +12,16 @@ from contextlib import contextmanager
 from typing import Any, Self
 
 import jax
-from jax.core import ShapedArray, Tracer, eval_context
-from jax.extend.core import find_top_trace
+from jax.core import Tracer
 
+from fluxlet._jax_internals import (
+    EAGER,
+    ArrayType,
+    Trace,
+    current_trace,
+    outside_traces,
+    past_uncached,
+)
 from fluxlet.core.arrays import placement
 from fluxlet.core.handles.locking import LOCK, atomic
 
@@ -22,19 +29,6 @@ _frame: contextvars.ContextVar["Frame | None"] = contextvars.ContextVar("frame",
 _clock = itertools.count(1)
 
 current_frame = _frame.get
-
-# JAX runs a function afresh under these each time. Under any other trace it may keep the result.
-_UNCACHED_TRACES = ("BatchTrace", "JVPTrace", "LinearizeTrace")
-
-
-def current_trace() -> Any:
-    """The trace on which JAX would record the next operation."""
-    # Not `take_current_trace`, which unsets it meanwhile: Ctrl-C could leave it so.
-    return find_top_trace(())
-
-
-with eval_context():
-    EAGER = current_trace()
 
 
 class Revision:
@@ -131,10 +125,7 @@ def is_shadowed(cell: Cell) -> bool:
 
 def is_being_staged() -> bool:
     """Whether the running code is being recorded for later, by us or by JAX, rather than run."""
-    trace = current_trace()
-    while type(trace).__name__ in _UNCACHED_TRACES:
-        trace = trace.parent_trace
-    return trace is not EAGER
+    return past_uncached(current_trace()) is not EAGER
 
 
 def write(values: Mapping[Any, Any], *, lent: bool = True) -> None:
@@ -168,13 +159,13 @@ def eagerly() -> Iterator[None]:
     """Step outside every transform, for instance to make real weights."""
     token = _frame.set(None)
     try:
-        with eval_context():
+        with outside_traces():
             yield
     finally:
         _frame.reset(token)
 
 
-def _read(cell: Cell, frame: Frame | None, trace: Any) -> Any:
+def _read(cell: Cell, frame: Frame | None, trace: Trace) -> Any:
     if frame is None or cell._born > frame.born:
         _check_readable(cell, trace, cell._trace)
         with LOCK:
@@ -190,9 +181,8 @@ def _outline(cell: Cell, frame: Frame | None) -> Any:
     return cell._stored() if frame is None or cell._born > frame.born else frame.outline(cell)
 
 
-def _check_readable(cell: Cell, trace: Any, home: Any) -> None:
-    while trace is not home and type(trace).__name__ in _UNCACHED_TRACES:
-        trace = trace.parent_trace
+def _check_readable(cell: Cell, trace: Trace, home: Trace) -> None:
+    trace = past_uncached(trace, stop=home)
     if trace is not home and (trace is not EAGER or is_shadowed(cell)):
         raise _raw_transform_error(cell, "read", "it would keep an old value or lose its gradient")
 
@@ -210,7 +200,7 @@ def array_signature(array: Any) -> tuple[Any, ...] | None:
     """What a compiled program assumes about an array: shape, dtype, weak type and placement."""
     if array is None:
         return None
-    kind = array if isinstance(array, ShapedArray) else jax.typeof(array)
+    kind = array if isinstance(array, ArrayType) else jax.typeof(array)
     return kind.shape, kind.dtype, kind.weak_type, placement(array)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from jax.core import Tracer
 from jax.sharding import Sharding, make_single_device_sharding
 
+from fluxlet._jax_internals import EAGER, current_trace
 from fluxlet.core.arrays import as_array, from_host, is_inexact, is_key, placement, type_text
 from fluxlet.core.handles import frames
 from fluxlet.core.handles.arithmetic import Arithmetic
@@ -202,7 +203,7 @@ def conformed(value: Any, handle: Handle, title: str = "value") -> jax.Array:
         dtype = dtype if can_hold(dtype, value.dtype) and handle.size else None
     elif not can_hold(dtype, value.dtype):
         raise TypeError(f"{handle!r} cannot hold a {title} of {value.dtype}; convert it first.")
-    eager = frames.current_trace() is frames.EAGER
+    eager = current_trace() is EAGER
     sharding = placement(handle._stored()) if eager else None
     if isinstance(value, jax.Array):
         array = as_array(value, dtype or value.dtype)

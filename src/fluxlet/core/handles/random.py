@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fluxlet._jax_internals import EAGER, current_trace
 from fluxlet.core.arrays import is_key
 from fluxlet.core.handles import frames
 from fluxlet.core.handles.handle import Handle
@@ -64,7 +65,7 @@ class _ProcessStream(RandomStream):
     __slots__ = ("bits",)
 
     def __init__(self) -> None:
-        self._born, self._trace, self._lent, self._frozen = 0, frames.EAGER, True, False
+        self._born, self._trace, self._lent, self._frozen = 0, EAGER, True, False
         self.bits = np.random.PCG64()
 
     @property
@@ -179,4 +180,4 @@ def _fork(stream: RandomStream) -> jax.Array:
 
 
 def _is_eager() -> bool:
-    return frames.current_frame() is None and frames.current_trace() is frames.EAGER
+    return frames.current_frame() is None and current_trace() is EAGER

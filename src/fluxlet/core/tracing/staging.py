@@ -12,8 +12,9 @@ from typing import Any
 
 import jax
 from jax.core import ShapedArray, eval_jaxpr
-from jax.extend.core import Primitive, set_current_trace
+from jax.extend.core import Primitive
 
+from fluxlet._jax_internals import current_trace, on_trace
 from fluxlet.core.arrays import is_wide
 from fluxlet.core.handles import frames
 from fluxlet.core.handles.frames import Cell, Frame
@@ -83,7 +84,7 @@ def stage(
         return arrays, list(frame.written.values())
 
     def supply() -> None:
-        frame.supplier = frames.current_trace()
+        frame.supplier = current_trace()
         arguments = [frame.unknown(kind) for kind in kinds]
         trace = jax.make_jaxpr(lambda: frame.run(evaluate, arguments), return_shape=True)
         closed, outputs = trace()
@@ -116,7 +117,7 @@ class _StagingFrame(Frame):
         self.noted: Any = weakref.WeakValueDictionary()
 
     def unknown(self, kind: Any) -> Any:
-        with set_current_trace(self.supplier):
+        with on_trace(self.supplier):
             return None if kind is None else _unknown.bind(kind=kind)
 
     def fetch(self, cell: Cell) -> Any:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import mapped_aval
 
+from fluxlet._jax_internals import slice_type
 from fluxlet.core.arrays import as_array, is_array, type_text
 from fluxlet.core.handles import frames
 from fluxlet.core.handles.frames import Cell
@@ -174,7 +174,7 @@ def _slice_type(x: Any) -> Any:
     kind = type_of(x)
     if not kind.shape:
         raise ValueError(f"fl.scan needs a leading axis on all of xs; got {type_text(kind)}.")
-    return mapped_aval(kind.shape[0], 0, kind)
+    return slice_type(kind)
 
 
 def _arranged_like(model: Any, tree: Any, title: str) -> Any:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
-from jax.core import ShapedArray
 
+from fluxlet._jax_internals import ArrayType
 from fluxlet.core.handles import frames
 from fluxlet.core.handles.param import Param
 from fluxlet.core.model.module import Module, modules, observer, restored_on_error, unsized_error
@@ -99,7 +99,7 @@ class _Follower:
     def _trace(self, model: Any, shapes: Sequence[tuple[int, ...]], dtype: Any) -> Any:
         self.returns, context = [], contextvars.copy_context()
         context.run(observer.set, self._observe)
-        kinds = [ShapedArray(shape, np.dtype(dtype)) for shape in shapes]
+        kinds = [ArrayType(shape, np.dtype(dtype)) for shape in shapes]
         found: list[Any] = []
         context.run(stage, lambda inputs: found.append(_shapes(model(*inputs))), kinds)
         return found[0]

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from fluxlet._jax_internals import differs_by_example
 from fluxlet.core.arrays import as_array
 from fluxlet.core.handles import frames
 from fluxlet.core.handles.frames import Cell, Frame
@@ -105,7 +106,7 @@ class _MappingFrame(Frame):
         for cell, value in self.written.items():
             if cell in self.streams:
                 continue
-            if cell not in self.axes and getattr(value, "batch_dim", None) is not None:
+            if cell not in self.axes and differs_by_example(value):
                 raise ValueError(
                     f"{cell!r} is shared by all examples under fl.vmap, but each gave it another "
                     "value. Return the values instead; pin BatchNorm with fl.testmode, or use "

@@ -1,0 +1,122 @@
+"""Every use of JAX that its manual does not cover, each with the reason.
+
+A release of JAX may change any of these. `tests/test_jax_internals.py` has a test for each, which
+then says which one broke. This file imports nothing from Fluxlet.
+"""
+
+import functools
+import operator
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, TypeAlias
+
+import jax
+import jax.core
+import jax.extend.core
+from jax.interpreters import mlir
+
+# Traces. A handle must know under which of JAX's transforms it is read, and JAX does not say.
+
+Trace: TypeAlias = Any
+"""JAX's record of one running transform. Outside this file, traces are only compared with `is`."""
+
+current_trace: Callable[[], Trace] = functools.partial(jax.extend.core.find_top_trace, ())
+"""The trace on which JAX would record the next operation.
+
+`take_current_trace` is not used, since it unsets the trace meanwhile and Ctrl-C could leave it so.
+"""
+
+on_trace = jax.extend.core.set_current_trace
+"""A block whose operations are recorded on an outer trace, which gives that trace new inputs."""
+
+outside_traces = jax.core.eval_context
+"""A block whose operations run at once, as when real weights are made while shapes are traced."""
+
+with outside_traces():
+    EAGER: Trace = current_trace()
+
+_UNCACHED_TRACES = ("BatchTrace", "JVPTrace", "LinearizeTrace")
+
+
+def past_uncached(trace: Trace, stop: Trace = None) -> Trace:
+    """The first trace from `trace` outwards that is `stop`, or whose result JAX may cache.
+
+    JAX runs a function afresh under each `vmap` and derivative, so a handle may be read there.
+    The classes of those traces are not exported, so they are known by name.
+    """
+    while trace is not stop and type(trace).__name__ in _UNCACHED_TRACES:
+        trace = trace.parent_trace
+    return trace
+
+
+def differs_by_example(value: object) -> bool:
+    """Whether `value` is batched by a `jax.vmap`, whose own error could not name the handle."""
+    return getattr(value, "batch_dim", None) is not None
+
+
+# Abstract arrays.
+
+ArrayType: TypeAlias = jax.core.ShapedArray
+"""What `jax.typeof` returns: an array's shape, dtype and weak type, without its numbers."""
+
+type_and_sharding: Callable[[jax.Array], tuple[ArrayType, jax.sharding.Sharding]] = (
+    operator.attrgetter("aval", "sharding")
+)
+"""Read for each argument of each compiled call, where `jax.typeof` would cost more."""
+
+
+def slice_type(kind: ArrayType) -> ArrayType:
+    """The type of one slice along the first axis, with the sharding that `lax.scan` gives it."""
+    return jax.extend.core.mapped_aval(kind.shape[0], 0, kind)  # type: ignore[return-value]
+
+
+# Settings. The manual says how to set them, but not how to read what a `with` block has set.
+
+
+def x64_is_on() -> bool:
+    return jax.enable_x64.value
+
+
+def nans_are_debugged() -> bool:
+    return jax.debug_nans.value
+
+
+def jit_is_disabled() -> bool:
+    return jax.config.jax_disable_jit  # type: ignore[attr-defined]
+
+
+def tracing_settings() -> tuple[bool, str | None, object, bool]:
+    """x64, the matmul precision, the default device and debug_nans: each changes a program."""
+    return (
+        jax.enable_x64.value,
+        jax.default_matmul_precision.value,
+        jax.default_device.value,
+        jax.debug_nans.value,
+    )
+
+
+def backend_has_started() -> bool:
+    """Whether JAX has made its clients. Every public way to ask would make them."""
+    bridge = sys.modules.get("jax._src.xla_bridge")
+    return bool(getattr(bridge, "backends_are_initialized", bool)())
+
+
+# Lowering.
+
+
+def lower_argmax_within(block: Callable[[ArrayType], AbstractContextManager[None]]) -> None:
+    """Lower every argmax and argmin of this process inside `block(the operand's type)`.
+
+    JAX's rule fails on float64 while x64 is off, and there is no public way to wrap a rule. In a
+    JAX without this table, the two work on float64 only under `fl.jit`.
+    """
+
+    def lower(rule: Callable[..., Any], context: Any, *operands: Any, **options: Any) -> Any:
+        with block(context.avals_in[0]):
+            return rule(context, *operands, **options)
+
+    rules = getattr(mlir, "_lowerings", {})
+    for primitive in rules.keys() & {jax.lax.argmax_p, jax.lax.argmin_p}:
+        wrapped = functools.partial(lower, rules[primitive].rule)
+        mlir.register_lowering(primitive, wrapped, inline=rules[primitive].inline)

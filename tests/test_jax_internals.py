@@ -1,0 +1,119 @@
+"""What Fluxlet assumes about undocumented JAX. A failure here names what a new JAX changed."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import fluxlet as fl
+from fluxlet import _jax_internals as internals
+
+
+def seen_under(transform, look):
+    """What `look(x)` gives inside a function under `transform`."""
+    seen = []
+    transform(lambda x: (seen.append(look(x)), x.sum())[1])(np.ones(2, np.float32))
+    return seen[0]
+
+
+def jvp(f):
+    return lambda x: jax.jvp(f, (x,), (x,))
+
+
+def test_the_trace_is_eager_only_outside_transforms():
+    def look(x):
+        with internals.outside_traces():
+            outside = internals.current_trace()
+        return internals.current_trace() is internals.EAGER, outside is internals.EAGER
+
+    assert internals.current_trace() is internals.EAGER
+    assert seen_under(jax.make_jaxpr, look) == seen_under(jax.vmap, look) == (False, True)
+
+
+@pytest.mark.parametrize(
+    ("transform", "uncached"),
+    [
+        (jax.vmap, True),
+        (jax.grad, True),
+        (jvp, True),
+        (lambda f: jax.vmap(jax.grad(f)), True),
+        (jax.jit, False),
+        (jax.checkpoint, False),
+        (lambda f: jax.jit(jax.grad(f)), False),
+    ],
+)
+def test_only_vmap_and_derivatives_are_uncached(transform, uncached):
+    def look(x):
+        trace = internals.current_trace()
+        assert internals.past_uncached(trace, stop=trace) is trace
+        return internals.past_uncached(trace) is internals.EAGER
+
+    assert seen_under(transform, look) is uncached
+
+
+def test_an_operation_can_be_recorded_on_an_outer_trace():
+    def outer(x):
+        trace = internals.current_trace()
+
+        def inner():
+            with internals.on_trace(trace):
+                sine = jax.lax.sin(x)
+            return jax.lax.cos(sine)
+
+        assert [eqn.primitive.name for eqn in jax.make_jaxpr(inner)().eqns] == ["cos"]
+
+    assert [eqn.primitive.name for eqn in jax.make_jaxpr(outer)(1.0).eqns] == ["sin"]
+
+
+def test_a_batched_value_is_told_from_a_shared_one():
+    def look(x):
+        return internals.differs_by_example(x), internals.differs_by_example(jnp.ones(2))
+
+    assert seen_under(jax.vmap, look) == (True, False)
+
+
+def test_array_types():
+    x = jax.device_put(np.ones((3, 2), np.float32))
+    assert internals.type_and_sharding(x) == (jax.typeof(x), x.sharding)
+    assert isinstance(jax.typeof(x), internals.ArrayType)
+    assert internals.slice_type(jax.typeof(x)) == jax.typeof(x[0])
+
+
+def test_settings_follow_with_blocks():
+    device = jax.devices()[0]
+    readers = internals.x64_is_on, internals.nans_are_debugged, internals.jit_is_disabled
+    assert not any(read() for read in readers)
+    with jax.enable_x64(True), jax.debug_nans(True), jax.disable_jit():
+        assert all(read() for read in readers)
+        with jax.default_matmul_precision("highest"), jax.default_device(device):
+            assert internals.tracing_settings() == (True, "highest", device, True)
+
+
+def test_asking_does_not_start_the_backend():
+    script = (
+        "import jax, runpy, sys; started = runpy.run_path(sys.argv[1])['backend_has_started'];"
+        "print(started(), started(), bool(jax.devices()), started())"
+    )
+    output = subprocess.check_output([sys.executable, "-c", script, internals.__file__], text=True)
+    assert output.split() == ["False", "False", "True", "True"]
+
+
+def test_argmax_and_argmin_of_float64_compile_while_x64_is_off():
+    x = fl.f64(np.array([1.0, 1.0 + 1e-12, 1.0 - 1e-12]))
+    assert (int(jnp.argmax(x)), int(jnp.argmin(x))) == (1, 2)
+
+
+def test_no_other_file_reaches_into_jax():
+    private = re.compile(r"\b(jax|jaxlib|mlir|ad|batching)\._(?!_)|from jax\S* import .*\b_")
+    reaching = [
+        f"{path.name}: {line.strip()}"
+        for path in Path(fl.__file__).parent.rglob("*.py")
+        for line in path.read_text(encoding="utf-8").splitlines()
+        if path.name != "_jax_internals.py" and private.search(line)
+    ]
+    assert not reaching
