@@ -1,7 +1,7 @@
 """What is pickled with each release, and what the copies must then compute.
 
-`python -m tests.released.objects FOLDER`, run on a release, writes its files. Pickles name the
-functions and classes of this file, so those must stay.
+`python -m tests.released.objects FOLDER`, run on a release, writes the files that it lacks.
+Pickles name the functions and classes of this file, so those must stay.
 """
 
 import pickle
@@ -15,6 +15,7 @@ from fluxlet import data, losses, nn, ops, optim
 from fluxlet.optim import schedules
 from tests.nn.cases import CASES, output
 from tests.oracle import normal
+from tests.released import resuming
 
 X, Y = normal(12, 4, seed=1), normal(12, 2, seed=2)
 
@@ -126,6 +127,8 @@ KINDS = {
     "rules": (rules, applied),
     "trainers": (trainers, fitted),
     "optimisers": (optimisers, stepped),
+    "paused_trainers": (resuming.paused_trainers, resuming.continued),
+    "running_trainers": (resuming.running_trainers, resuming.continued_from_file),
 }
 """For each file, what makes its objects and what uses one."""
 
@@ -137,6 +140,8 @@ def results(kind, thing):
 def write(folder):
     fl.seed(0)
     for kind, (make, _) in KINDS.items():
+        if Path(folder, f"{kind}.pickle").exists():
+            continue
         stored = {name: pickle.dumps(thing) for name, thing in make().items()}
         entries = {
             name: (raw, [x.tolist() for x in results(kind, pickle.loads(raw))])
