@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fluxlet.data.checks import checked_count
+from fluxlet._checks import checked_count
 from fluxlet.data.collate import ready_for_jax
 from fluxlet.data.prefetch import map_ahead
 from fluxlet.data.randomness import permutation, resolve_seed, with_batch_rng

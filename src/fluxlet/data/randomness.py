@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from fluxlet._checks import checked_count
 from fluxlet.core import numpy_rng
-from fluxlet.data.checks import checked_count
 
 _batch_generator: contextvars.ContextVar[Callable[[], np.random.Generator]]
 _batch_generator = contextvars.ContextVar("fluxlet_batch_generator")

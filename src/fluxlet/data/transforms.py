@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fluxlet.data.checks import checked_count
+from fluxlet._checks import checked_count
 from fluxlet.data.collate import map_fields
 from fluxlet.data.randomness import permutation, resolve_seed
 from fluxlet.data.sources import Rows, Source, Subset, as_source

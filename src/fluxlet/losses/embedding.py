@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fluxlet._checks import check_not_traced
 from fluxlet.losses._arguments import paired, reduced
 from fluxlet.ops.activations import relu
-from fluxlet.ops.dtypes import check_not_traced
 
 
 def contrastive(

@@ -1,22 +1,11 @@
 """Checks of what layers are built from and called on."""
 
 import math
-import operator
 from typing import Any
 
 import jax
 
-
-def checked_size(layer: object, name: str, size: Any, *, inferable: bool = False) -> Any:
-    """`size` as a positive int or, if `fl.autosize` can infer it, as `...`."""
-    if inferable and size is ...:
-        return size
-    kind = type(layer).__name__
-    if isinstance(size, bool) or not hasattr(size, "__index__"):
-        raise TypeError(f"{kind} expects {name} to be an int; got {size!r}.")
-    if size < 1:
-        raise ValueError(f"{kind} expects {name} to be positive; got {size}.")
-    return operator.index(size)
+from fluxlet._checks import checked_callable, checked_size
 
 
 def checked_window(layer: object, name: str, sizes: Any) -> tuple[int, ...]:
@@ -41,17 +30,6 @@ def checked_features(layer: object, size: Any) -> Any:
 
 def as_shape(size: int | tuple[int, ...]) -> tuple[int, ...]:
     return size if isinstance(size, tuple) else (size,)
-
-
-def checked_callable(layer: object, name: str, value: Any) -> Any:
-    """`value`, if it is a function or a layer."""
-    expected = f"{type(layer).__name__} expects {name} to be a function or a layer; got"
-    if isinstance(value, type):
-        raise TypeError(f"{expected} the class {value.__name__}. Call it: {value.__name__}(...).")
-    if not callable(value):
-        repair = " Unpack it with *." if isinstance(value, list | tuple) else ""
-        raise TypeError(f"{expected} a {type(value).__name__}.{repair}")
-    return value
 
 
 def checked_activation(layer: object, activation: Any) -> Any:

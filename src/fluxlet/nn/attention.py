@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fluxlet._checks import checked_size
 from fluxlet.core import RandomStream, as_array, using_stream
-from fluxlet.nn._arguments import checked_size
 from fluxlet.nn._layer import Initialiser, Sized
 from fluxlet.nn.init import glorot_uniform
 from fluxlet.nn.kv_cache import KVCache

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fluxlet._checks import checked_callable
 from fluxlet.core import Module
-from fluxlet.nn._arguments import checked_callable
 from fluxlet.nn._layer import Parts
 from fluxlet.nn.containers import AnyLayer
 from fluxlet.ops.dtypes import as_float

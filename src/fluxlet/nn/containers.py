@@ -11,8 +11,8 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 
+from fluxlet._checks import checked_callable
 from fluxlet.core import Module, as_array
-from fluxlet.nn._arguments import checked_callable
 from fluxlet.nn._layer import Parts, can_fuse
 from fluxlet.nn.weight_norm import WeightNorm
 from fluxlet.ops.dtypes import repeated_over

@@ -5,7 +5,8 @@ from typing import Any
 
 import jax
 
-from fluxlet.nn._arguments import checked_activation, checked_size, checked_window, spatial_input
+from fluxlet._checks import checked_size
+from fluxlet.nn._arguments import checked_activation, checked_window, spatial_input
 from fluxlet.nn._layer import Fusing, Init, activated
 from fluxlet.nn.init import glorot_uniform
 from fluxlet.ops.activations import Activation

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fluxlet._checks import checked_size
 from fluxlet.core import Param, as_array
-from fluxlet.nn._arguments import checked_size
 from fluxlet.nn._layer import Init, Layer, parameter
 from fluxlet.nn.init import normal
 from fluxlet.ops.dtypes import widened

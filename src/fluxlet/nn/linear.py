@@ -5,14 +5,9 @@ from typing import Any
 
 import jax
 
+from fluxlet._checks import checked_size
 from fluxlet.core import as_array
-from fluxlet.nn._arguments import (
-    as_shape,
-    check_last_axes,
-    checked_activation,
-    checked_features,
-    checked_size,
-)
+from fluxlet.nn._arguments import as_shape, check_last_axes, checked_activation, checked_features
 from fluxlet.nn._layer import Fusing, Init, Weighted, activated
 from fluxlet.nn.init import glorot_uniform, ones
 from fluxlet.ops.activations import Activation

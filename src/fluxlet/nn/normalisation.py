@@ -7,13 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fluxlet._checks import checked_size
 from fluxlet.core import Buffer, as_array, uses_batch_statistics
 from fluxlet.nn._arguments import (
     as_shape,
     check_last_axes,
     checked_activation,
     checked_features,
-    checked_size,
     spatial_input,
 )
 from fluxlet.nn._layer import Fusing, Init, Weighted, activated, in_type_of

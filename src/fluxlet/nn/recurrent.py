@@ -9,8 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fluxlet._checks import checked_callable, checked_size
 from fluxlet.core import as_array, scan
-from fluxlet.nn._arguments import check_last_axes, checked_callable, checked_size
+from fluxlet.nn._arguments import check_last_axes
 from fluxlet.nn._layer import Init, Weighted, parameter
 from fluxlet.nn.init import glorot_uniform, zeros
 from fluxlet.ops import activations

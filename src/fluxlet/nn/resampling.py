@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from fluxlet.nn._arguments import checked_size
+from fluxlet._checks import checked_size
 from fluxlet.nn._layer import Layer
 from fluxlet.ops.resampling import Scale, check_upsampling, pixel_shuffle, upsample
 

@@ -4,7 +4,8 @@ from typing import Any
 
 import jax
 
-from fluxlet.nn._arguments import check_last_axes, checked_activation, checked_size
+from fluxlet._checks import checked_size
+from fluxlet.nn._arguments import check_last_axes, checked_activation
 from fluxlet.nn._layer import Initialiser, Sized, in_type_of
 from fluxlet.nn.attention import MultiHeadAttention
 from fluxlet.nn.init import glorot_uniform

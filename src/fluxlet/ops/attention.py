@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fluxlet._checks import check_not_traced
 from fluxlet.core import as_array, next_key
-from fluxlet.ops.dtypes import check_not_traced
 from fluxlet.ops.kernels import attention as kernels
 
 

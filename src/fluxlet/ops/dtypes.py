@@ -1,4 +1,4 @@
-"""The float type in which an op computes, and the floats that it must know to compile."""
+"""The float type in which an op computes."""
 
 from typing import Any
 
@@ -32,12 +32,3 @@ def repeated_over(x: jax.Array, like: jax.Array) -> jax.Array:
     if not is_half(x):
         return jax.lax.broadcast_to_rank(x, like.ndim)
     return jnp.broadcast_to(widened(x), jnp.broadcast_shapes(x.shape, like.shape)).astype(x.dtype)
-
-
-def check_not_traced(op: str, name: str, value: Any) -> None:
-    """Raises if an option that decides what is compiled is not known until the program runs."""
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
-        raise TypeError(
-            f"{op} must know its {name} to compile, but a float that is passed to a compiled "
-            "function is traced. Close over the number, or keep it in an attribute of the model."
-        )

@@ -8,8 +8,8 @@ import weakref
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fluxlet._checks import checked_count
 from fluxlet.core import load_state, state
-from fluxlet.data.checks import checked_count
 from fluxlet.optim.rules.validation import COUNT, NON_NEGATIVE, Range
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import jax
 
-from fluxlet.data.checks import checked_count
+from fluxlet._checks import checked_count
 
 __all__ = ["init"]
 

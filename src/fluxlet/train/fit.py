@@ -8,8 +8,8 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from fluxlet._checks import checked_count
 from fluxlet.data import DataLoader
-from fluxlet.data.checks import checked_count
 from fluxlet.io.atomic_write import check_writable
 from fluxlet.train import checkpoint as saving
 from fluxlet.train.batch_arguments import Arguments, check_loader
