@@ -1,6 +1,7 @@
 """Deep learning on JAX, with plain-object models, one compiled step and fast CPU kernels."""
 
 from fluxlet import _old_modules, _process, data, losses, models, nn, ops, optim
+from fluxlet._info import __version__ as __version__
 from fluxlet._info import info
 from fluxlet.core import (
     Buffer,
@@ -39,8 +40,6 @@ from fluxlet.io import export, load, load_torch, save
 from fluxlet.placement import bf16, cpu, f16, f32, f64, gpu, gpu_backend, to_device
 from fluxlet.train import History, Trainer, callbacks, distributed
 from fluxlet.tree import functor, isleaf, leaves, register, trainable
-
-__version__ = "0.1.0"
 
 __all__ = [
     "Buffer",

@@ -10,6 +10,8 @@ import jax
 from fluxlet import _process
 from fluxlet.ops.kernels.cpu import library
 
+__version__ = "0.1.0"
+
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Info:
@@ -39,8 +41,6 @@ def info() -> Info:
     The result prints as a table, and has the attributes `versions`, `devices`, `threads`, `isa`
     (None on plain XLA), `kernels` and `memory`.
     """
-    from fluxlet import __version__
-
     status = library.status()
     versions = {name: metadata.version(name) for name in ("jax", "jaxlib", "numpy")}
     affinity = getattr(os, "sched_getaffinity", None)

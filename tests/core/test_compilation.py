@@ -15,6 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import fluxlet as fl
 from fluxlet import optim
+from fluxlet.core import peek
 from fluxlet.placement.mesh import DATA_AXIS, data_mesh
 from tests.core.models import Counter, Linear, Stack, X, total, values
 from tests.oracle import assert_close
@@ -320,7 +321,7 @@ def test_a_step_reuses_the_memory_of_arrays_that_nobody_holds():
     p = fl.Param(np.ones(1000))
     step = fl.jit(lambda: p.set_value(p + 1))
     step()
-    before = p._peek()
+    before = peek(p)
     step()
     assert before.is_deleted()
     assert float(p[0]) == 3

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import fluxlet as fl
-from fluxlet.core import as_array, assign
+from fluxlet.core import as_array, assign, mirror
 from tests.core.models import Linear, Stack, X, total
 from tests.oracle import assert_close, normal
 
@@ -158,7 +158,7 @@ def test_a_mirror_follows_every_write():
     p, master = fl.f16(fl.Param(1.0)), fl.Buffer(1.0)
     halve = fl.jit(lambda: p.set_value(p / 2))
     halve()
-    p._mirror(master)
+    mirror(p, master)
     halve()
     assert float(master) == 0.25
     fl.load_params(p, [3.0])

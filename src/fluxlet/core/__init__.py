@@ -7,9 +7,9 @@
 from fluxlet.core.arrays import as_array
 from fluxlet.core.compiler.jit import Jit, jit
 from fluxlet.core.handles.frames import depends_on, eagerly
-from fluxlet.core.handles.handle import Handle, assign
+from fluxlet.core.handles.handle import Handle, assign, peek
 from fluxlet.core.handles.locking import atomic
-from fluxlet.core.handles.param import Buffer, Param, Transposed
+from fluxlet.core.handles.param import Buffer, Param, Transposed, mirror
 from fluxlet.core.handles.random import RandomStream, next_key, numpy_rng, seed, using_stream
 from fluxlet.core.handles.scopes import held_writes, params_as
 from fluxlet.core.model.fmap import fmap, fmap_with_path
@@ -24,7 +24,14 @@ from fluxlet.core.model.modes import (
     unfreeze,
     uses_batch_statistics,
 )
-from fluxlet.core.model.module import Module, modules, supervised
+from fluxlet.core.model.module import (
+    Module,
+    defer_sizing,
+    is_unsized,
+    modules,
+    size_from,
+    supervised,
+)
 from fluxlet.core.model.params import Params, destructure, load_params, params
 from fluxlet.core.model.paths import Names
 from fluxlet.core.model.printing import call_text

@@ -11,7 +11,7 @@ import numpy as np
 from jax.core import Tracer
 from jax.sharding import Sharding, make_single_device_sharding
 
-from fluxlet._jax_internals import x64_is_on
+from fluxlet._jax_internals import ArrayType, x64_is_on
 
 _WIDE = frozenset(map(np.dtype, (np.float64, np.complex128)))
 
@@ -110,6 +110,19 @@ def placement(x: Any) -> Sharding | None:
     if not isinstance(x, jax.Array) or isinstance(x, Tracer):
         return None
     return None if x.sharding == _default_sharding() else x.sharding
+
+
+def type_of(x: Any) -> Any:
+    """The abstract type of an array, a number or None."""
+    return x if x is None or isinstance(x, ArrayType) else jax.typeof(x)
+
+
+def array_signature(array: Any) -> tuple[Any, ...] | None:
+    """What a compiled program assumes about an array: shape, dtype, weak type and placement."""
+    if array is None:
+        return None
+    kind = type_of(array)
+    return kind.shape, kind.dtype, kind.weak_type, placement(array)
 
 
 def private_copy(array: jax.Array) -> jax.Array:

@@ -14,6 +14,7 @@ from fluxlet.data.collate import ready_for_jax
 from fluxlet.data.prefetch import map_ahead
 from fluxlet.data.randomness import permutation, resolve_seed, with_batch_rng
 from fluxlet.data.sources import as_source
+from fluxlet.placement.conversion import BatchSource
 
 # Copying a batch smaller than this out of memory costs less than handing it between threads.
 _WORTH_A_THREAD = 1 << 20
@@ -40,7 +41,7 @@ class _Position:
         return self.epoch, self.batch
 
 
-class DataLoader:
+class DataLoader(BatchSource):
     """Batches of observations; each pass over it is the next epoch.
 
     Args:

@@ -6,13 +6,13 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from fluxlet.core import Handle
+from fluxlet.core import Handle, peek
 from fluxlet.core.arrays import from_host, is_key
 
 
 def storable(array: Any) -> jax.Array | np.ndarray:
     """An array, a handle's on loan, or the integers behind a random key."""
-    array = array._peek() if isinstance(array, Handle) else array
+    array = peek(array) if isinstance(array, Handle) else array
     if not isinstance(array, jax.Array):
         return np.asarray(array)
     return jax.random.key_data(array) if is_key(array) else array

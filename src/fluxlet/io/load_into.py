@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlet.core import Handle, Names, assign, atomic, match_state
+from fluxlet.core import Handle, Names, assign, atomic, match_state, peek
 from fluxlet.core.arrays import from_host, is_key
 from fluxlet.io.checkpoint.safetensors_file import Entry, bytes_of
 from fluxlet.io.checkpoint.ties import Tie, is_view, resolved, ties_of
@@ -101,7 +101,7 @@ def _put(handle: Handle, host: np.ndarray) -> None:
     if handle.size == 0 and host.shape != handle.shape:  # It takes the stored shape and dtype.
         assign({handle: from_host(host, host.dtype, copy=None)}, owned=True)
     else:
-        assign({handle: placed_like(host, handle._peek())}, owned=True)
+        assign({handle: placed_like(host, peek(handle))}, owned=True)
 
 
 def _faults(handle: Handle, offers: list[_Offer]) -> Iterator[str]:

@@ -8,7 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlet.core import Module, Param, as_array, call_text, next_key, supervised
+from fluxlet.core import (
+    Module,
+    Param,
+    as_array,
+    call_text,
+    defer_sizing,
+    is_unsized,
+    next_key,
+    supervised,
+)
 from fluxlet.nn.init import zeros
 from fluxlet.ops.activations import Activation, gelu_erf, gelu_tanh, relu, swish
 from fluxlet.ops.dtypes import repeated_over
@@ -50,7 +59,7 @@ class Sized(Layer):
     def _build_or_wait(self, *sizes: Any, **options: Any) -> None:
         if ... in sizes:
             self._waiting = sizes, options
-            self._defer_sizing()
+            defer_sizing(self)
         else:
             self._build(*sizes, **options)
 
@@ -66,7 +75,7 @@ class Sized(Layer):
         del self._waiting
 
     def _settings(self) -> dict[str, Any]:
-        waiting = self._waiting[1] if self._unsized else {}
+        waiting = self._waiting[1] if is_unsized(self) else {}
         shown = inspect.signature(type(self)).parameters.keys() - {"init", "hidden_init"}
         settings = super()._settings() | {name: waiting[name] for name in waiting if name in shown}
         if "bias" in settings:

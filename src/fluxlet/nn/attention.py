@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from fluxlet._checks import checked_size
-from fluxlet.core import RandomStream, as_array, using_stream
+from fluxlet.core import RandomStream, as_array, is_unsized, using_stream
 from fluxlet.nn._layer import Initialiser, Sized
 from fluxlet.nn.init import glorot_uniform
 from fluxlet.nn.kv_cache import KVCache
@@ -86,7 +86,7 @@ class MultiHeadAttention(Sized):
 
     def new_cache(self, batch: int, capacity: int) -> KVCache:
         """An empty `KVCache` for this layer, with room for `capacity` tokens of each example."""
-        if self._unsized:
+        if is_unsized(self):
             raise ValueError("A cache needs the layer's size: call fl.autosize first.")
         sizes = checked_size(self, "batch", batch), checked_size(self, "capacity", capacity)
         shape = (*sizes, self.key_heads or self.heads, self.size // self.heads)

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 
 from fluxlet._checks import checked_size
+from fluxlet.core import is_unsized
 from fluxlet.nn._arguments import check_last_axes, checked_activation
 from fluxlet.nn._layer import Initialiser, Sized, in_type_of
 from fluxlet.nn.attention import MultiHeadAttention
@@ -75,7 +76,7 @@ class TransformerBlock(Sized):
     def _settings(self) -> dict[str, Any]:
         shared = ("heads", "bias", "key_heads", "rotary")
         settings = super()._settings() | {name: getattr(self.attention, name) for name in shared}
-        if not self._unsized:
+        if not is_unsized(self):
             settings |= {"activation": self.linear1.activation, "eps": self.norm1.eps}
         return settings
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlet.core import Module, Param, as_array
+from fluxlet.core import Module, Param, as_array, defer_sizing, is_unsized, size_from
 from fluxlet.nn._layer import Parts
 from fluxlet.ops.dtypes import widened
 
@@ -23,14 +23,13 @@ class WeightNorm(Module):
 
     def __init__(self, layer: Any, name: str = "weight") -> None:
         self.layer, self.name = layer, name
-        if getattr(layer, "_unsized", False):
-            self._defer_sizing()
+        if is_unsized(layer):
+            defer_sizing(self)
         else:
             self._measure()
 
     def _size_from(self, *args: Any, **options: Any) -> None:
-        self.layer._size_from(*args, **options)
-        del self.layer._unsized
+        size_from(self.layer, *args, **options)
         self._measure()
 
     def _measure(self) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlet.core import Buffer, Jit, Names, Param, RandomStream, as_array, eagerly
+from fluxlet.core import Buffer, Jit, Names, Param, RandomStream, as_array, eagerly, mirror
 from fluxlet.optim.engine.state import place_beside, working_dtype
 from fluxlet.optim.rules.validation import Range
 
@@ -72,7 +72,7 @@ class EMA:
         vars(self).update(state)
         self._update = Jit(self._average, name="EMA.update")
         for average, precise in self._sums.items():
-            average._mirror(precise)
+            mirror(average, precise)
 
     def _average(self) -> None:
         with eagerly():

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fluxlet.core import Buffer, Handle, assign, atomic, flags, load_flags
+from fluxlet.core import Buffer, Handle, assign, atomic, flags, load_flags, peek
 from fluxlet.core.handles.random import PROCESS_STREAM
 from fluxlet.io.checkpoint.file import open_checkpoint, write_checkpoint
 from fluxlet.optim.engine import checkpoint
@@ -71,7 +71,7 @@ def load(path: Path, step: Step) -> Journal:
             fill_model()
             for name, buffer in buffers.items():
                 if name not in unused:
-                    assign({buffer: file.read(name, like=buffer._peek())}, owned=True)
+                    assign({buffer: file.read(name, like=peek(buffer))}, owned=True)
             for commit in commits:
                 commit()
             step.optimizer._prepare()

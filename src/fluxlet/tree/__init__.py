@@ -4,7 +4,6 @@ from fluxlet.tree.nodes import functor, isleaf, register, trainable
 from fluxlet.tree.structure import Layout as Layout
 from fluxlet.tree.structure import counterparts as counterparts
 from fluxlet.tree.structure import first_leaves as first_leaves
-from fluxlet.tree.structure import flatten as flatten
 from fluxlet.tree.traversal import Visit as Visit
 from fluxlet.tree.traversal import leaves
 from fluxlet.tree.traversal import walk as walk

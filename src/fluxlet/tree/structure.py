@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fluxlet.tree.nodes import split
-from fluxlet.tree.traversal import Visit, walk
+from fluxlet.tree.traversal import Visit
 
 
 class Layout:
@@ -43,12 +43,6 @@ class Layout:
 def first_leaves(visits: Sequence[Visit]) -> list[Visit]:
     """The visits whose nodes a `Layout` takes as its leaves."""
     return [visit for visit in visits if visit.earlier is None and visit.parts is None]
-
-
-def flatten(tree: Any, leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Layout]:
-    """The distinct leaves of `tree`, and its layout."""
-    visits = walk(tree, leaf)
-    return [visit.node for visit in first_leaves(visits)], Layout(visits)
 
 
 def counterparts(visits: Sequence[Visit], other: Any, title: str = "The trees") -> list[Any]:

@@ -8,8 +8,7 @@ import jax
 import numpy as np
 
 from fluxlet._jax_internals import tracing_settings, type_and_sharding, x64_is_on
-from fluxlet.core.arrays import check_fits, is_array
-from fluxlet.core.handles.frames import array_signature
+from fluxlet.core.arrays import array_signature, check_fits, is_array
 from fluxlet.core.handles.random import current_stream
 from fluxlet.core.model.module import Module, automatic_mode, is_reference
 from fluxlet.core.tracing.dependencies import Watch, token_of

@@ -10,7 +10,7 @@ import jax
 from jax.errors import ConcretizationTypeError
 
 from fluxlet._jax_internals import EAGER, current_trace, jit_is_disabled
-from fluxlet.core.arrays import as_array, is_wide
+from fluxlet.core.arrays import as_array, is_wide, type_of
 from fluxlet.core.compiler.cache_key import SETTINGS, settings, skim, watch_arguments
 from fluxlet.core.compiler.program import STALE, Binding, Program, prepared
 from fluxlet.core.compiler.recompile_reason import reason
@@ -23,7 +23,7 @@ from fluxlet.core.model.module import Module, restored_on_error
 from fluxlet.core.tracing.dependencies import Watch, label, token_of
 from fluxlet.core.tracing.host_random_check import refusing_global_draws
 from fluxlet.core.tracing.packing import FLOATS, Packing, call_packed, packed_visits
-from fluxlet.core.tracing.staging import Staged, stage, type_of
+from fluxlet.core.tracing.staging import Staged, stage
 from fluxlet.core.tracing.transformed import Transformed
 
 # How many of each are remembered. The oldest is dropped, so that memory stays bounded.

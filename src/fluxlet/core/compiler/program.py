@@ -7,9 +7,9 @@ from typing import Any
 import jax
 
 from fluxlet._jax_internals import nans_are_debugged
-from fluxlet.core.arrays import placement, private_copy, unrounded, x64_if
+from fluxlet.core.arrays import array_signature, placement, private_copy, unrounded, x64_if
 from fluxlet.core.handles import frames
-from fluxlet.core.handles.frames import Cell, Revision, array_signature
+from fluxlet.core.handles.frames import Cell, Revision
 from fluxlet.core.handles.locking import LOCK, atomic
 from fluxlet.core.handles.random import PROCESS_STREAM
 from fluxlet.core.tracing.dependencies import Watch

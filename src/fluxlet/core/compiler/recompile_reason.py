@@ -4,11 +4,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
+from fluxlet.core.arrays import is_array, type_text
 from fluxlet.core.compiler.program import Program
 from fluxlet.core.handles.frames import Cell
-from fluxlet.core.tracing.dependencies import Watch, label, token_text
+from fluxlet.core.model.printing import value_text
+from fluxlet.core.tracing.dependencies import Same, Watch, label
 from fluxlet.core.tracing.staging import signature
+from fluxlet.tree.traversal import SCALARS
 
 
 def reason(tokens: list[Any], program: Program, watch: Watch) -> str:
@@ -30,7 +34,7 @@ def _token_change(watch: Watch, before: list[Any]) -> str | None:
             name = label(watch.origins, position)
             if old[0] is new[0] and len(old) == 3 and old[1] == new[1]:
                 return f"the mode of {name} changed"
-            return _sentence(name, _text(old), _text(new))
+            return _sentence(name, _token_text(old), _token_text(new))
     return None
 
 
@@ -50,8 +54,21 @@ def _sentence(name: str, old: str, new: str) -> str:
     return f"{name} changed" if old == new else f"{name} changed from {old} to {new}"
 
 
-def _text(token: Any) -> str:
-    return _array_text(token[1]) if token[0] is jax.Array else token_text(token)
+def _token_text(token: Any) -> str:
+    kind, value, *_ = token
+    if kind is jax.Array:
+        return _array_text(value)
+    if kind == "again":
+        return "a tie"
+    if isinstance(value, Same):
+        return type_text(value.target) if is_array(value.target) else value_text(value.target)
+    if kind is float:
+        return value
+    if kind is np.ndarray:
+        return f"{value[1]}{list(value[0])}"
+    if isinstance(value, range):
+        return f"a {kind.__name__} of {len(value)}"
+    return value_text(value) if kind in SCALARS else f"a {kind.__name__}"
 
 
 def _array_text(described: Any) -> str:

@@ -11,18 +11,16 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Self
 
-import jax
 from jax.core import Tracer
 
 from fluxlet._jax_internals import (
     EAGER,
-    ArrayType,
     Trace,
     current_trace,
     outside_traces,
     past_uncached,
 )
-from fluxlet.core.arrays import placement
+from fluxlet.core.arrays import array_signature
 from fluxlet.core.handles.locking import LOCK, atomic
 
 _frame: contextvars.ContextVar["Frame | None"] = contextvars.ContextVar("frame", default=None)
@@ -194,14 +192,6 @@ def _raw_transform_error(cell: Cell, verb: str, harm: str) -> TypeError:
         "jax.jit, jax.grad, jax.vmap, lax.scan, lax.cond or jax.checkpoint; or get a pure function "
         "from fl.functional(model)."
     )
-
-
-def array_signature(array: Any) -> tuple[Any, ...] | None:
-    """What a compiled program assumes about an array: shape, dtype, weak type and placement."""
-    if array is None:
-        return None
-    kind = array if isinstance(array, ArrayType) else jax.typeof(array)
-    return kind.shape, kind.dtype, kind.weak_type, placement(array)
 
 
 def _interchangeable(old: Any, new: Any) -> bool:

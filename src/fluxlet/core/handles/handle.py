@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterable, Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from fluxlet.core.handles import frames
 from fluxlet.core.handles.arithmetic import Arithmetic
 from fluxlet.core.handles.frames import Cell, Revision
 from fluxlet.core.handles.locking import atomic
+from fluxlet.tree import walk
 from fluxlet.tree.nodes import register_splitter
 
 
@@ -46,10 +47,6 @@ class Handle(Cell, Arithmetic):
     def set_value(self, array: Any) -> None:
         """Replace the array for every holder. It takes the handle's dtype and device."""
         assign({self: array})
-
-    def _peek(self) -> jax.Array:
-        """The array, on loan until the `atomic` block around this call ends."""
-        return self.value if frames.current_frame() else self._array
 
     def to_device(self, device: jax.Device | Sharding) -> Self:
         """Move the array to a device or sharding, in place, and return the handle."""
@@ -117,10 +114,10 @@ class Handle(Cell, Arithmetic):
         return f"{type(self).__name__}({type_text(self._stored())}{', frozen' * self._frozen})"
 
     def __copy__(self) -> Self:
-        return self._like(self.value)
+        return copy_with(self, self.value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self._like(self.value)
+        return copy_with(self, self.value)
 
     def __reduce__(self) -> tuple[Any, ...]:
         value = self.value
@@ -130,10 +127,6 @@ class Handle(Cell, Arithmetic):
             value if is_key(value) else np.asarray(value),
             self._settings(),
         )
-
-    def _like(self, array: Any) -> Self:
-        """A new handle of this kind, with these settings, around `array`."""
-        return remake(type(self), array, self._settings())
 
     def _settings(self) -> dict[str, Any]:
         """The attributes that a copy carries over."""
@@ -164,6 +157,27 @@ class Handle(Cell, Arithmetic):
 
 
 register_splitter(Handle, None)
+
+HandleT = TypeVar("HandleT", bound=Handle)
+
+
+def handles(tree: Any) -> list[Handle]:
+    """Each handle of `tree` once, in order. A view stands for its base."""
+    return list({visit.node.base: None for visit in walk(tree) if isinstance(visit.node, Handle)})
+
+
+def peek(handle: Handle) -> jax.Array:
+    """The array of `handle`, on loan until the `atomic` block around this call ends.
+
+    Unlike `.value`, this does not make the next compiled step copy the array.
+    """
+    is_stored = handle.base is handle and not frames.current_frame()
+    return handle._array if is_stored else handle.value
+
+
+def copy_with(handle: HandleT, array: Any) -> HandleT:
+    """A new handle of the same class and settings as `handle`, around `array`."""
+    return remake(type(handle), array, handle._settings())
 
 
 def assign(values: Mapping[Any, Any], *, owned: bool = False) -> None:

@@ -90,12 +90,6 @@ class Param(Handle):
                 self._view = weakref.ref(view)
             return view
 
-    def _mirror(self, buffer: "Buffer") -> None:
-        """Write every later value of this Param to `buffer` too, for as long as that lives."""
-        with LOCK:
-            self._mirrors = (*map(weakref.ref, self._followers()), weakref.ref(buffer))
-            Revision.advance()
-
     def _set_up(self, array: Any) -> None:
         super()._set_up(array)
         self._grad = GradientSlot(None)
@@ -114,7 +108,7 @@ class Param(Handle):
         return {self: array, self._grad: None}
 
     def _followers(self) -> Iterable[Handle]:
-        return [buffer for mirror in self._mirrors if (buffer := mirror()) is not None]
+        return [buffer for weak in self._mirrors if (buffer := weak()) is not None]
 
 
 class Transposed(Param):
@@ -149,9 +143,6 @@ class Transposed(Param):
     def set_grad(self, gradient: Any) -> None:
         transpose = jnp.transpose if isinstance(gradient, jax.Array) else np.transpose
         self._base.set_grad(None if gradient is None else transpose(gradient))
-
-    def _peek(self) -> jax.Array:
-        return self.value
 
     def to_device(self, device: jax.Device | Sharding) -> Self:
         self._base.to_device(device)
@@ -201,3 +192,10 @@ class Buffer(Handle):
 
     def _may_resize(self) -> bool:
         return not frames.is_shadowed(self)
+
+
+def mirror(param: Param, buffer: Buffer) -> None:
+    """Write every later value of `param` to `buffer` too, for as long as that lives."""
+    with LOCK:
+        param._mirrors = (*map(weakref.ref, param._followers()), weakref.ref(buffer))
+        Revision.advance()

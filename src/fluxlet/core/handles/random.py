@@ -14,9 +14,12 @@ import numpy as np
 from fluxlet._jax_internals import EAGER, current_trace
 from fluxlet.core.arrays import is_key
 from fluxlet.core.handles import frames
-from fluxlet.core.handles.handle import Handle
+from fluxlet.core.handles.handle import Handle, copy_with
 from fluxlet.core.handles.locking import LOCK
 from fluxlet.core.handles.param import Buffer
+
+STREAM = "(next_key)"
+"""The entry of a functional state from which `fl.next_key` draws."""
 
 _WORDS = 4
 _TEMPLATE = np.zeros(_WORDS, np.uint32)
@@ -40,7 +43,7 @@ class RandomStream(Buffer):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         self._copies += 1
-        return self._like(branch(self.value, np.uint32(self._copies)))
+        return copy_with(self, branch(self.value, np.uint32(self._copies)))
 
     def _next_words(self) -> jax.Array:
         with LOCK:

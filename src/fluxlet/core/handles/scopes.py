@@ -5,11 +5,11 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from fluxlet.core.arrays import type_of
 from fluxlet.core.handles import frames
 from fluxlet.core.handles.frames import Cell, Frame
 from fluxlet.core.handles.param import Param
 from fluxlet.core.handles.random import RandomStream
-from fluxlet.core.tracing.staging import type_of
 
 
 class held_writes(Frame):

@@ -2,8 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from fluxlet.core.model.module import Module
-from fluxlet.core.model.printing import layer_title
+from fluxlet.core.model.printing import Printed, layer_title
 from fluxlet.tree import walk
 
 
@@ -19,7 +18,7 @@ class _Origin(NamedTuple):
         return f"{self.title} at {self.path}" if self.path else self.title
 
 
-def blame(error: Exception, module: Module) -> None:
+def blame(error: Exception, module: Printed) -> None:
     """Record that `error` is leaving a call of `module`: the layer's path grows at each level."""
     known = vars(error).get("_fluxlet_origin")
     try:
@@ -36,13 +35,13 @@ def blame(error: Exception, module: Module) -> None:
     notes.append(f"Raised in {origin.text()}.")
 
 
-def _first(error: Exception, module: Module) -> _Origin:
+def _first(error: Exception, module: Printed) -> _Origin:
     args: Any = error.args
     plain = type(error) in (ValueError, TypeError) and len(args) == 1 and isinstance(args[0], str)
     return _Origin(layer_title(module), args[0] if plain else None, id(module))
 
 
-def _extended(origin: _Origin, module: Module) -> _Origin:
+def _extended(origin: _Origin, module: Printed) -> _Origin:
     for visit in walk(module):
         if id(visit.node) == origin.root:
             path = ".".join(filter(None, (visit.path, origin.path)))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fluxlet.core.arrays import is_array, is_numeric
-from fluxlet.core.handles.handle import Handle
+from fluxlet.core.handles.handle import Handle, copy_with
 from fluxlet.core.handles.locking import LOCK
 from fluxlet.core.handles.random import holds_numbers
 from fluxlet.core.model.grads import Grads
@@ -75,7 +75,7 @@ def _map(f: Callable[..., Any], tree: Any, others: Sequence[Any], leaf: Predicat
     def convert(visit: Visit) -> Any:
         node, rest = visit.node, [column[visit.index] for column in aligned]
         if any(item is _NO_GRADIENT for item in rest):
-            return node.base._like(current[node.base]) if isinstance(node, Handle) else node
+            return copy_with(node.base, current[node.base]) if isinstance(node, Handle) else node
         if not isinstance(node, Handle):
             chosen = leaf(node) if leaf else is_numeric(node)
             return f(visit, node, *(rest if leaf else map(_unwrapped, rest))) if chosen else node
@@ -83,9 +83,9 @@ def _map(f: Callable[..., Any], tree: Any, others: Sequence[Any], leaf: Predicat
             return f(visit, node.base, *_oriented(rest, node))
         value = current[node.base]
         if not (holds_numbers(node) and (leaf is None or leaf(value))):
-            return node.base._like(value)
+            return copy_with(node.base, value)
         result = f(visit, value, *_oriented(list(map(_unwrapped, rest)), node))
-        return node.base._like(result) if is_array(result) else result
+        return copy_with(node.base, result) if is_array(result) else result
 
     return map_leaves(convert, visits)
 

@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from fluxlet.core.handles.handle import Handle
+from fluxlet.core.handles.handle import Handle, handles
 from fluxlet.core.handles.locking import atomic
 from fluxlet.core.handles.param import Param
 from fluxlet.core.model.module import Module, automatic_mode, modules
-from fluxlet.core.model.paths import Names, handles
+from fluxlet.core.model.paths import Names
 from fluxlet.tree import walk
 
 Tree = TypeVar("Tree")

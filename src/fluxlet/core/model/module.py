@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 from fluxlet.core.arrays import is_array
 from fluxlet.core.handles import frames
 from fluxlet.core.handles.handle import Handle
+from fluxlet.core.model.error_paths import blame
+from fluxlet.core.model.printing import Printed
 from fluxlet.tree import walk
 from fluxlet.tree.nodes import register_splitter, split_object
 from fluxlet.tree.traversal import by_path
@@ -34,7 +36,7 @@ _FROM_PYTORCH = {
 }
 
 
-class Module:
+class Module(Printed):
     """A layer or a model: write `__init__` and `__call__`. Its attributes are its children.
 
     ```pycon
@@ -110,25 +112,11 @@ class Module:
     def __dir__(self) -> list[str]:
         return [name for name in super().__dir__() if name != "__jax_array__"]
 
-    def __repr__(self) -> str:
-        from fluxlet.core.model.printing import tree_text  # It needs to know what a Module is.
-
-        return tree_text(self)
-
-    def _describe(self) -> str | None:
-        """The call that built this layer, if it prints on one line."""
-        return None
-
-    def _parts(self) -> list[tuple[str | None, Any]] | None:
-        """The arguments of a container with their keywords, if it prints as those."""
-        return None
-
-    def _defer_sizing(self) -> None:
-        """Leave the weights for `fl.autosize`, which will call `_size_from`."""
-        self._unsized = True
+    def _mode_text(self) -> str | None:
+        return None if self._pinned is None else "train mode" if self._pinned else "test mode"
 
     def _size_from(self, *args: Any, **kwargs: Any) -> None:
-        """Make the weights, to suit the shapes of these arguments of `__call__`."""
+        """Hook for a layer that uses `defer_sizing`: make weights that suit these arguments."""
         raise NotImplementedError
 
 
@@ -154,6 +142,22 @@ def restored_on_error(layers: Iterable[Module]) -> Iterator[None]:
             for name in attributes.keys() - original.keys():
                 del attributes[name]
         raise
+
+
+def defer_sizing(layer: Module) -> None:
+    """Leave the weights of `layer` for `fl.autosize` to make, through its `_size_from` hook."""
+    layer._unsized = True
+
+
+def is_unsized(x: object) -> bool:
+    """Whether `x` is a Module whose weights wait for `fl.autosize`."""
+    return isinstance(x, Module) and x._unsized
+
+
+def size_from(layer: Module, /, *args: Any, **kwargs: Any) -> None:
+    """Make the weights that `layer` deferred, to suit these arguments of its `__call__`."""
+    layer._size_from(*args, **kwargs)
+    vars(layer).pop("_unsized", None)
 
 
 def unsized_error(subject: str) -> ValueError:
@@ -188,8 +192,6 @@ def supervised(call: Callable[..., Any]) -> Callable[..., Any]:
                 raise unsized_error("This layer")
             return call(self, *args, **kwargs)
         except Exception as error:
-            from fluxlet.core.model.error_paths import blame
-
             blame(error, self)
             raise
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlet.core.arrays import as_array, is_floating_array
-from fluxlet.core.handles.handle import Handle, assign
+from fluxlet.core.handles.handle import Handle, assign, copy_with
 from fluxlet.core.handles.param import Param
 from fluxlet.core.model.fmap import current_values, map_leaves
 from fluxlet.core.model.module import Module
@@ -171,7 +171,7 @@ def _refilled(node: Any, flat: jax.Array, slots: dict[int, Any], kept: dict[Hand
         value = part.reshape(shape).astype(dtype)
     else:
         value = kept[node] if isinstance(node, Handle) else node
-    return node._like(value) if isinstance(node, Handle) else value
+    return copy_with(node, value) if isinstance(node, Handle) else value
 
 
 def _params_builder(paths: Sequence[str]) -> Callable[[Sequence[Any]], Params]:

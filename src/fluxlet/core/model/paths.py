@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from fluxlet.core.handles.handle import Handle
+from fluxlet.core.handles.handle import Handle, handles
 from fluxlet.core.handles.random import RandomStream
-from fluxlet.core.model.module import Module, unsized_error
+from fluxlet.core.model.module import is_unsized, unsized_error
 from fluxlet.tree import Visit, walk
 from fluxlet.tree.traversal import by_path
 
@@ -41,11 +41,6 @@ class Names:
         return self._all.get(known)
 
 
-def handles(tree: Any) -> list[Handle]:
-    """Each handle of `tree` once, in order. A view stands for its base."""
-    return list({visit.node.base: None for visit in walk(tree) if isinstance(visit.node, Handle)})
-
-
 def sliced_handles(tree: Any) -> list[Handle]:
     """The handles that a scan or a vmap over `tree` slices: all but the random streams."""
     return [handle for handle in handles(tree) if not isinstance(handle, RandomStream)]
@@ -65,5 +60,5 @@ def chief_visits(visits: Iterable[Visit]) -> list[Visit]:
 def check_sized(visits: Sequence[Visit]) -> None:
     """Refuse a tree some of whose weights do not exist yet."""
     for visit in visits:
-        if isinstance(visit.node, Module) and visit.node._unsized:
+        if is_unsized(visit.node):
             raise unsized_error(f"The {type(visit.node).__name__} at {visit.place}")

@@ -7,11 +7,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from fluxlet.core.arrays import is_array, type_text
-from fluxlet.core.handles.handle import Handle
+from fluxlet.core.handles.handle import Handle, handles
 from fluxlet.core.handles.param import Param
 from fluxlet.core.handles.random import holds_numbers
-from fluxlet.core.model.module import Module, is_reference
-from fluxlet.core.model.paths import handles
 from fluxlet.tree import isleaf, walk
 from fluxlet.tree.nodes import split, split_trainable
 
@@ -20,6 +18,29 @@ _DEEPEST = 50
 _WIDEST_ALIGNED = 70
 _LONGEST_VALUE = 80
 _KINDS = ("parameter", "frozen", "non-trainable")
+
+
+class Printed:
+    """The part of `Module` that prints it.
+
+    `_describe` and `_parts` are hooks: a layer overrides them, and only this file calls them. They
+    start with an underscore to stay clear of the names in users' layers.
+    """
+
+    def __repr__(self) -> str:
+        return tree_text(self)
+
+    def _describe(self) -> str | None:
+        """Hook: the call that built this layer, if it prints on one line."""
+        return None
+
+    def _parts(self) -> list[tuple[str | None, Any]] | None:
+        """Hook: the arguments of a container with their keywords, if it prints as those."""
+        return None
+
+    def _mode_text(self) -> str | None:
+        """The remark on a layer whose mode is pinned."""
+        raise NotImplementedError
 
 
 def tree_text(tree: Any) -> str:
@@ -37,7 +58,7 @@ def tree_text(tree: Any) -> str:
     return "\n".join(f"{code:<{width}}  # {remark}" if remark else code for code, remark in lines)
 
 
-def layer_title(layer: Module) -> str:
+def layer_title(layer: Printed) -> str:
     """The call that built `layer`, or at least its class."""
     return layer._describe() or type(layer).__name__
 
@@ -61,7 +82,7 @@ def value_text(value: Any) -> str:
     """A short text for an argument or attribute."""
     if value is ...:
         return "..."
-    if isinstance(value, Module):
+    if isinstance(value, Printed):
         return layer_title(value)
     if is_array(value):
         return type_text(value)
@@ -90,7 +111,9 @@ class _Printer:
         self.counted: set[Handle] = set()
         self.holding: set[int] = set()
         for visit in reversed(walk(tree)):
-            if visit.parent and (is_reference(visit.node) or id(visit.node) in self.holding):
+            if visit.parent and (
+                isinstance(visit.node, Printed | Handle) or id(visit.node) in self.holding
+            ):
                 self.holding.add(id(visit.parent.node))
 
     def lines(self, node: Any, label: str, depth: int) -> Iterator[tuple[str, str]]:
@@ -123,7 +146,7 @@ class _Printer:
     def _contents(self, node: Any) -> tuple[str, list[tuple[str, Any]], str]:
         """How `node` opens and closes, and the labelled parts between; none if it takes a line."""
         name = type(node).__name__
-        if isinstance(node, Module):
+        if isinstance(node, Printed):
             if text := node._describe():
                 return text, [], ""
             if (given := node._parts()) is not None:
@@ -152,8 +175,8 @@ class _Printer:
             for kind in (*_KINDS, "tied")
             if kind in sizes
         ]
-        if isinstance(node, Module) and node._pinned is not None:
-            words.append("train mode" if node._pinned else "test mode")
+        if isinstance(node, Printed) and (mode := node._mode_text()):
+            words.append(mode)
         return ", ".join(words)
 
     def _kind(self, handle: Handle) -> str:

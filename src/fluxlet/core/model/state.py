@@ -10,9 +10,8 @@ import numpy as np
 
 from fluxlet.core.handles.handle import Handle, assign, can_hold
 from fluxlet.core.handles.locking import LOCK
-from fluxlet.core.handles.random import RandomStream
+from fluxlet.core.handles.random import STREAM, RandomStream
 from fluxlet.core.model.paths import Names
-from fluxlet.core.transforms.functional import STREAM
 
 
 def state(tree: Any) -> dict[str, jax.Array]:

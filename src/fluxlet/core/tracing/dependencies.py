@@ -16,12 +16,11 @@ from typing import Any
 import numpy as np
 from jax.core import Tracer
 
-from fluxlet.core.arrays import is_array, type_text
+from fluxlet.core.arrays import is_array
 from fluxlet.core.handles.frames import Cell
 from fluxlet.core.handles.handle import Handle
 from fluxlet.core.handles.param import Param
 from fluxlet.core.model.module import Module, is_reference
-from fluxlet.core.model.printing import value_text
 from fluxlet.core.tracing import bytecode
 from fluxlet.core.tracing.snapshot import Snapshot
 from fluxlet.tree.nodes import Parts, isleaf, slot_names, split
@@ -315,19 +314,3 @@ def label(origins: list[tuple[int, Any]], position: int) -> str:
         position, key = origins[position]
         keys.append(str(key))
     return ".".join(filter(None, reversed(keys))) or "the function"
-
-
-def token_text(token: Any) -> str:
-    """A token, for a message."""
-    kind, value, *_ = token
-    if kind == "again":
-        return "a tie"
-    if isinstance(value, Same):
-        return type_text(value.target) if is_array(value.target) else value_text(value.target)
-    if kind is float:
-        return value
-    if kind is np.ndarray:
-        return f"{value[1]}{list(value[0])}"
-    if isinstance(value, range):
-        return f"a {kind.__name__} of {len(value)}"
-    return value_text(value) if kind in SCALARS else f"a {kind.__name__}"

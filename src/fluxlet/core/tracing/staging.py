@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax.core import ShapedArray, eval_jaxpr
+from jax.core import eval_jaxpr
 from jax.extend.core import Primitive
 
 from fluxlet._jax_internals import current_trace, on_trace
-from fluxlet.core.arrays import is_wide
+from fluxlet.core.arrays import array_signature, is_wide, type_of
 from fluxlet.core.handles import frames
 from fluxlet.core.handles.frames import Cell, Frame
 from fluxlet.core.tracing.packing import Packing, pack
@@ -96,14 +96,9 @@ def stage(
     return Staged(pure, packing, list(frame.reads), list(frame.written), frame.assumed, noted)
 
 
-def type_of(x: Any) -> Any:
-    """The abstract type of an array, a number or None."""
-    return x if x is None or isinstance(x, ShapedArray) else jax.typeof(x)
-
-
 def signature(cell: Cell) -> Signature:
     """All that a traced function can assume about `cell`."""
-    return frames.array_signature(frames.outline(cell)), cell._flags()
+    return array_signature(frames.outline(cell)), cell._flags()
 
 
 class _StagingFrame(Frame):
@@ -130,7 +125,7 @@ class _StagingFrame(Frame):
             # The flags as the function found them; the array as last seen, since `eagerly` may
             # have replaced it.
             flags = self.assumed[cell][1] if cell in self.assumed else cell._flags()
-            self.assumed[cell] = frames.array_signature(like), flags
+            self.assumed[cell] = array_signature(like), flags
         return like if cell in self.values else self.resized.get(cell, like)
 
     def note(self, holder: Any, name: str | None) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from fluxlet._jax_internals import slice_type
-from fluxlet.core.arrays import as_array, is_array, type_text
+from fluxlet.core.arrays import as_array, is_array, type_of, type_text
 from fluxlet.core.handles import frames
 from fluxlet.core.handles.frames import Cell
 from fluxlet.core.handles.handle import Handle
@@ -16,7 +16,7 @@ from fluxlet.core.model.paths import sliced_handles
 from fluxlet.core.tracing.dependencies import token_of
 from fluxlet.core.tracing.host_random_check import refusing_global_draws
 from fluxlet.core.tracing.packing import NUMBERS, call_packed, pack
-from fluxlet.core.tracing.staging import Staged, stage, type_of
+from fluxlet.core.tracing.staging import Staged, stage
 from fluxlet.core.tracing.transformed import Transformed
 from fluxlet.tree import Layout, counterparts, first_leaves, walk
 

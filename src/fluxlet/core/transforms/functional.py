@@ -9,16 +9,13 @@ from fluxlet.core.arrays import as_array
 from fluxlet.core.handles.frames import Cell, Frame
 from fluxlet.core.handles.handle import Handle
 from fluxlet.core.handles.locking import LOCK
-from fluxlet.core.handles.random import RandomStream, using_stream
+from fluxlet.core.handles.random import STREAM, RandomStream, using_stream
 from fluxlet.core.model.modes import mode
 from fluxlet.core.model.params import params_among, trainable_visits
 from fluxlet.core.model.paths import Names
 from fluxlet.core.tracing.packing import pack
 
 Arrays = dict[str, jax.Array]
-
-STREAM = "(next_key)"
-"""The entry of a functional state from which `fl.next_key` draws."""
 
 
 def functional(model: Any) -> tuple[Arrays, Arrays, Callable[..., tuple[Any, Arrays]]]:

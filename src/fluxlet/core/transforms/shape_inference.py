@@ -9,9 +9,17 @@ import numpy as np
 
 from fluxlet._jax_internals import ArrayType
 from fluxlet.core.handles import frames
+from fluxlet.core.handles.handle import handles
 from fluxlet.core.handles.param import Param
-from fluxlet.core.model.module import Module, modules, observer, restored_on_error, unsized_error
-from fluxlet.core.model.paths import handles
+from fluxlet.core.model.module import (
+    Module,
+    is_unsized,
+    modules,
+    observer,
+    restored_on_error,
+    size_from,
+    unsized_error,
+)
 from fluxlet.core.model.printing import layer_title, totals_text
 from fluxlet.core.tracing.packing import pack
 from fluxlet.core.tracing.staging import stage
@@ -105,12 +113,11 @@ class _Follower:
         return found[0]
 
     def _observe(self, layer: Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if layer._unsized:
+        if is_unsized(layer):
             if not self.sizing:
                 raise unsized_error("This layer")
             with frames.eagerly():
-                layer._size_from(*args, **kwargs)
-            vars(layer).pop("_unsized", None)
+                size_from(layer, *args, **kwargs)
         before = len(self.returns)
         result = call(layer, *args, **kwargs)
         # A call of the base class's `__call__` is not a layer of its own.
@@ -135,7 +142,7 @@ def _checked_shape(shape: Any) -> tuple[int, ...]:
 
 def _check_all_called(model: Any) -> None:
     for visit in walk(model):
-        if isinstance(visit.node, Module) and visit.node._unsized:
+        if is_unsized(visit.node):
             raise ValueError(
                 f"The model never called the {type(visit.node).__name__} at {visit.place}, so its "
                 "input size is still unknown. Write the size in place of `...`."

@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from fluxlet.core.arrays import is_floating_array
-from fluxlet.core.handles.handle import Handle
+from fluxlet.core.handles.handle import Handle, handles
 from fluxlet.core.handles.param import Param
 from fluxlet.core.model.params import trainable_visits
-from fluxlet.core.model.paths import handles
 from fluxlet.core.tracing.dependencies import Watch
 from fluxlet.tree.nodes import attributes
 from fluxlet.tree.traversal import SCALARS

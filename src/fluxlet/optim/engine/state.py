@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
-from fluxlet.core import Buffer, Handle, Param, as_array, assign
+from fluxlet.core import Buffer, Handle, Param, as_array, assign, mirror
 from fluxlet.core.arrays import from_host
 from fluxlet.optim.rules.base import State
 
@@ -91,7 +91,7 @@ class Master(Slot):
     def prepare(self) -> None:
         super().prepare()
         if self.in_use and not self._mirrored:
-            self.param._mirror(self.buffers[0])
+            mirror(self.param, self.buffers[0])
             self._mirrored = True
 
     def __setstate__(self, state: dict[str, Any]) -> None:
