@@ -17,7 +17,7 @@ comma := ,
 BIN := $(VENV)/bin
 TOOLS := $(CURDIR)/.venv-tools/bin
 NATIVE_SOURCES := $(shell find native -name '*.cc' -o -name '*.h')
-BUILD_INPUTS := pyproject.toml native/CMakeLists.txt $(NATIVE_SOURCES)
+BUILD_INPUTS := pyproject.toml $(shell find native -name CMakeLists.txt) $(NATIVE_SOURCES)
 INSTALLED := $(VENV)/installed$(if $(EXTRAS),-$(subst $(comma),-,$(EXTRAS)))
 # Without a build, the package runs from src/ on plain XLA.
 UNBUILT := PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" FLUXLET_NATIVE=0

@@ -46,7 +46,7 @@ else()
 endif()
 
 file(GLOB kernel_sources CONFIGURE_DEPENDS *.cc */*.cc)
-list(FILTER kernel_sources EXCLUDE REGEX "/(ffi|tests)/[^/]*$|/simd/cpu.cc$")
+list(FILTER kernel_sources EXCLUDE REGEX "/(allocator|ffi|tests)/[^/]*$|/simd/cpu.cc$")
 add_library(cpu OBJECT simd/cpu.cc)
 
 if(FLUXLET_TESTS)
@@ -62,7 +62,7 @@ else()
       OUTPUT_VARIABLE jaxlib_dir OUTPUT_STRIP_TRAILING_WHITESPACE)
     set(XLA_INCLUDE_DIR ${jaxlib_dir}/include)
   endif()
-  add_library(ffi OBJECT ffi/handler.cc ffi/heap.cc)
+  add_library(ffi OBJECT ffi/handler.cc)
   target_include_directories(ffi SYSTEM PRIVATE ${XLA_INCLUDE_DIR})
 endif()
 
@@ -81,3 +81,5 @@ foreach(isa IN LISTS FLUXLET_ISAS)
   endif()
   target_compile_options(${target} PRIVATE ${flags_${isa}})
 endforeach()
+
+add_subdirectory(allocator)

@@ -103,6 +103,17 @@ def test_asking_does_not_start_the_backend():
     assert output.split() == ["False", "False", "True", "True"]
 
 
+def test_compiling_calls_back_and_tracing_or_running_does_not():
+    calls = []
+    internals.after_each_compilation(lambda: calls.append(None))
+    lowered = jax.jit(lambda x: x + 1).lower(1.0)
+    assert not calls
+    compiled = lowered.compile()
+    assert len(calls) == 1
+    compiled(1.0)
+    assert len(calls) == 1
+
+
 def test_argmax_and_argmin_of_float64_compile_while_x64_is_off():
     x = fl.f64(np.array([1.0, 1.0 + 1e-12, 1.0 - 1e-12]))
     assert (int(jnp.argmax(x)), int(jnp.argmin(x))) == (1, 2)

@@ -50,5 +50,5 @@ def info() -> Info:
         threads=len(affinity(0)) if affinity else os.cpu_count() or 1,
         isa=status.isa,
         kernels=f"native, {status.isa}" if status.isa else f"plain XLA ({status.reason})",
-        memory=_process.memory_status,
+        memory=_process.memory_status(),
     )

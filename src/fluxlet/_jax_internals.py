@@ -102,6 +102,19 @@ def backend_has_started() -> bool:
     return bool(getattr(bridge, "backends_are_initialized", bool)())
 
 
+def after_each_compilation(callback: Callable[[], None]) -> None:
+    """Call back once a program is compiled or read from the cache, and before it runs.
+
+    `jax.monitoring` is public, but the names of its events are not.
+    """
+
+    def listen(event: str, duration_secs: float, **details: str | int) -> None:
+        if event == "/jax/core/compile/backend_compile_duration":
+            callback()
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+
+
 # Lowering.
 
 

@@ -1,46 +1,69 @@
-"""Process-wide settings, applied once when Fluxlet is imported."""
+"""What Fluxlet changes in the whole process: JAX's settings, and who keeps XLA's CPU buffers."""
 
 import ctypes
+import functools
 import os
-import platform
-import sys
+from pathlib import Path
 
 import jax
 
-from fluxlet._jax_internals import backend_has_started
+from fluxlet._jax_internals import after_each_compilation, backend_has_started
+from fluxlet.ops.kernels import cpu
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_LIBRARY = "libfluxlet_allocator.so"
 
-keeps_memory = False
-memory_status = "left to the allocator"
+_obstacle: str | None = None
+"""Why XLA's buffers are not kept, as far as that is known yet."""
+_steps_may_queue = False
 
 
 def configure_process() -> None:
-    """Allow float64 on request, cache every compiled program, and keep freed memory."""
-    global keeps_memory, memory_status
+    """Allow float64 on request, cache every compiled program, and wait for the first one."""
+    global _obstacle, _steps_may_queue
     jax.config.update("jax_explicit_x64_dtypes", "allow")
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         # With our kernels most programs compile in less than JAX's threshold of one second.
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    keeps_memory = os.environ.get("FLUXLET_KEEP_MEMORY") != "0" and keep_freed_memory()
-    if not keeps_memory:
-        return
-    # Each step that waits in a queue would hold temporaries of its own, which the heap then keeps.
-    jax.config.update("jax_cpu_enable_async_dispatch", False)
-    if backend_has_started():
-        memory_status = "partly kept between steps (import fluxlet before the first JAX operation)"
+    if os.environ.get("FLUXLET_KEEP_MEMORY") == "0":
+        _obstacle = "FLUXLET_KEEP_MEMORY=0"
+    elif not _library():
+        _obstacle = f"{_LIBRARY} was not built"
     else:
-        memory_status = "kept between steps"
+        # A step that waits in a queue holds temporaries of its own. JAX reads this setting when it
+        # starts, so it cannot wait for the first program. It concerns only the CPU.
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
+        _steps_may_queue = backend_has_started()
+        after_each_compilation(_keep_buffers)
 
 
-def keep_freed_memory() -> bool:
-    """Stop glibc from returning freed memory to the system; False under another C library.
+def memory_status() -> str:
+    """What becomes of the buffers that XLA frees on the CPU. Asking changes no allocator."""
+    if reason := _obstacle or _accelerator():
+        return f"left to the allocator ({reason})"
+    if _steps_may_queue:
+        return "partly kept between steps (import fluxlet before the first JAX operation)"
+    return "kept between steps"
 
-    XLA allocates its temporaries afresh for each step, and faulting those pages in again can take
-    as long as the step. Only the main arena can hold large blocks, so threads must share it.
-    """
-    if sys.platform != "linux" or platform.libc_ver()[0] != "glibc":
-        return False
-    mallopt = ctypes.CDLL(None).mallopt
-    settings = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1, _M_ARENA_MAX: 1}
-    return all(mallopt(name, value) for name, value in settings.items())
+
+@functools.cache
+def _keep_buffers() -> None:
+    """Send jaxlib's buffers through the pool in native/allocator. Racing threads start it once."""
+    global _obstacle
+    if _accelerator():
+        return
+    try:
+        start = ctypes.CDLL(str(_library())).fluxlet_keep_buffers
+        start.restype = ctypes.c_bool
+        _obstacle = None if start() else "an unknown build of jaxlib"
+    except OSError as error:
+        _obstacle = str(error)
+
+
+def _accelerator() -> str | None:
+    backend = jax.default_backend()
+    return None if backend == "cpu" else f"JAX runs on the {backend.upper()}"
+
+
+def _library() -> Path | None:
+    # An editable install keeps the libraries in a second folder of the package's path.
+    return next(filter(Path.exists, (Path(folder, _LIBRARY) for folder in cpu.__path__)), None)

@@ -35,8 +35,8 @@ def aligned_copy(array: np.ndarray) -> np.ndarray:
 def _release_freed_memory() -> None:
     """Hands glibc's free blocks back to the system.
 
-    Fluxlet has glibc keep freed memory, and the hole that a replaced array leaves is a few bytes
-    too small for the next of its size. Without this, a load grows the process by half the model.
+    glibc keeps arrays of up to 32 MiB on its heap, where the hole that a replaced one leaves can be
+    a few bytes too small for the next of its size. Without this, a load would grow the process.
     """
     if trim := _malloc_trim():
         trim(0)

@@ -12,7 +12,6 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from fluxlet import _process
 from fluxlet.ops.windows import Axis, Window
 
 INSTRUCTION_SETS = ("avx512", "avx2", "neon", "baseline")
@@ -120,5 +119,3 @@ def _register(isa: str) -> None:
     jax.devices("cpu")
     handler = jax.ffi.pycapsule(_open(isa).fluxlet_handler)
     jax.ffi.register_ffi_target(_target(isa), handler, platform="cpu")
-    if _process.keeps_memory:
-        _open(isa).fluxlet_reuse_large_blocks()

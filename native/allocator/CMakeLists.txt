@@ -1,0 +1,15 @@
+# One library for all instruction sets, because a process must have only one pool of XLA's buffers.
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(malloc_trim malloc.h HAVE_GLIBC_MALLOC)
+if(NOT HAVE_GLIBC_MALLOC OR NOT CMAKE_SIZEOF_VOID_P EQUAL 8)
+  return()
+endif()
+
+if(FLUXLET_TESTS)
+  add_executable(allocator_tests pool_test.cc pool.cc)
+  add_test(NAME allocator COMMAND allocator_tests)
+else()
+  add_library(fluxlet_allocator MODULE hooks.cc pool.cc)
+  set_target_properties(fluxlet_allocator PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR})
+  install(TARGETS fluxlet_allocator LIBRARY DESTINATION fluxlet/ops/kernels/cpu)
+endif()
