@@ -19,8 +19,10 @@ from pathlib import Path
 from typing import Any
 
 OURS = "fluxlet"
+OTHER = "other fluxlet"
+"""Another version of Fluxlet. It runs as we do, and does not count towards a lead."""
 
-# What `import fluxlet` asks of glibc, so that no peer pays for page faults that we avoid.
+# Has glibc keep freed memory, so that no peer pays for page faults that we avoid.
 ALLOCATOR = {
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1),
@@ -78,9 +80,13 @@ def first_step_seconds(name: str, contender: Contender) -> float:
         return worker.build({})["first_step_s"]
 
 
+def peers(names: Iterable[str]) -> list[str]:
+    return [name for name in names if name not in (OURS, OTHER)]
+
+
 def lead(results: Mapping[str, Mapping[str, Any]]) -> tuple[str, float]:
     """The fastest peer in a result of `compare`, and its time divided by ours."""
-    peer = min((name for name in results if name != OURS), key=lambda n: results[n]["step_ms"])
+    peer = min(peers(results), key=lambda name: results[name]["step_ms"])
     return peer, results[peer]["step_ms"] / results[OURS]["step_ms"]
 
 
@@ -137,7 +143,7 @@ def _start(name: str, contender: Contender) -> Iterator[_Worker]:
     with subprocess.Popen(
         [sys.executable, "-m", "benchmarks.worker", contender.factory, arguments],
         cwd=Path(__file__).parent.parent,
-        env={**os.environ, **({} if name == OURS else ALLOCATOR), **contender.environment},
+        env={**os.environ, **({} if name in (OURS, OTHER) else ALLOCATOR), **contender.environment},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,

@@ -8,7 +8,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import OURS, Contender, compare, first_step_seconds, lead, machine
+from benchmarks.harness import (
+    OTHER,
+    OURS,
+    Contender,
+    compare,
+    first_step_seconds,
+    lead,
+    machine,
+    peers,
+)
 from benchmarks.models import ROWS
 
 PEERS = ("torch", "torch-channels-last", "flax")
@@ -25,6 +34,10 @@ def contenders(row: str, options: argparse.Namespace, cache: str) -> dict[str, C
     jax = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} if on_gpu else {"JAX_PLATFORMS": "cpu"}
     images = ROWS[row].has_images
     chosen = {OURS: contender("fluxlet", {**jax, "JAX_COMPILATION_CACHE_DIR": cache})}
+    if options.against:
+        # A cache of its own, since reading our programs would spare it the compiler's memory.
+        other = {"PYTHONPATH": str(options.against), "JAX_COMPILATION_CACHE_DIR": f"{cache}/other"}
+        chosen[OTHER] = contender("other_fluxlet", jax | other)
     # Only images have a memory format.
     if "torch" in options.peers or ("torch-channels-last" in options.peers and not images):
         chosen["torch"] = contender("torch", {})
@@ -44,7 +57,7 @@ def measure(row: str, options: argparse.Namespace) -> dict[str, Any]:
         results = compare(chosen, rounds=options.rounds, seconds=options.seconds)
         if options.cached_start:
             results[OURS]["cached_first_step_s"] = first_step_seconds(OURS, chosen[OURS])
-    peer, ratio = lead(results) if len(results) > 1 else (None, None)
+    peer, ratio = lead(results) if peers(results) else (None, None)
     return {"fastest_peer": peer, "ratio": ratio, "target": ROWS[row].target, "results": results}
 
 
@@ -57,16 +70,36 @@ def report(row: str, measured: dict[str, Any]) -> str:
     remarks = [f"{ours['parameters']:,} parameters"]
     if measured["ratio"]:
         remarks.insert(0, "{ratio:.2f}x {fastest_peer} (target {target}x)".format(**measured))
+    if other := measured["results"].get(OTHER):
+        time, peak = (ours[figure] / other[figure] - 1 for figure in ("step_ms", "peak_mib"))
+        remarks.append(f"time {time:+.1%} and peak {peak:+.1%} against the {OTHER}")
     if "cached_first_step_s" in ours:
         remarks.append(f"first step {ours['cached_first_step_s']:.2f} s with a warm cache")
     return "\n".join([*lines, f"{'':10} {'; '.join(remarks)}"])
+
+
+def folder_with_fluxlet(path: str) -> Path:
+    if not Path(path, "fluxlet", "__init__.py").is_file():
+        raise argparse.ArgumentTypeError(f"{path} holds no package 'fluxlet'; try a checkout's src")
+    return Path(path).resolve()
 
 
 def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.training", description=__doc__)
     add = parser.add_argument
     add("--rows", nargs="+", choices=ROWS, default=list(ROWS))
-    add("--peers", nargs="*", choices=PEERS, help="by default, all that are installed")
+    add(
+        "--peers",
+        nargs="*",
+        choices=PEERS,
+        help="by default all that are installed; with no name, none",
+    )
+    add(
+        "--against",
+        type=folder_with_fluxlet,
+        metavar="PATH",
+        help="add the Fluxlet in this folder, such as a built checkout's src",
+    )
     add("--compile", action="store_true", help="add torch.compile, at about 30 s a row")
     add("--device", choices=("cpu", "gpu"), default="cpu")
     add("--rounds", type=int, default=5, help="turns that each contender takes")

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import pytest
 
 from benchmarks import chart, harness
-from benchmarks.harness import OURS, Contender
+from benchmarks.harness import OTHER, OURS, Contender
 from benchmarks.worker import Case
 
 CASE = """
@@ -34,11 +34,12 @@ def contender(tmp_path):
     return make
 
 
-def test_contenders_take_turns_and_peers_get_our_allocator(contender, tmp_path):
-    results = harness.compare({n: contender(n) for n in (OURS, "peer")}, rounds=2, seconds=0)
-    turns = [name for name, _ in itertools.groupby((tmp_path / "log").read_text().split())]
-    assert turns == [OURS, "peer"] * 3
-    assert results["peer"]["notes"] == {"arenas": "1"}
+def test_contenders_take_turns_and_only_peers_get_malloc_settings(contender, tmp_path):
+    names = [OURS, OTHER, "peer"]
+    results = harness.compare({name: contender(name) for name in names}, rounds=2, seconds=0)
+    turns = [name for name, _ in itertools.groupby((tmp_path / "log").read_text().splitlines())]
+    assert turns == names * 3
+    assert [results[name]["notes"]["arenas"] for name in names] == [None, None, "1"]
     assert len(results[OURS]["round_ms"]) == 2
 
 
@@ -60,7 +61,7 @@ def test_a_case_waits_for_its_last_step():
 
 
 def test_the_chart_shows_the_lead_over_the_fastest_peer(tmp_path, monkeypatch):
-    times = {OURS: 4.0, "torch": 12.0, "torch-channels-last": 10.0, "flax": 40.0}
+    times = {OURS: 4.0, OTHER: 5.0, "torch": 12.0, "torch-channels-last": 10.0, "flax": 40.0}
     results = {name: {"step_ms": time} for name, time in times.items()}
     assert harness.lead(results) == ("torch-channels-last", 2.5)
     rows = {"lenet": {"fastest_peer": "torch-channels-last", "results": results}}

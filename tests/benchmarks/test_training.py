@@ -1,11 +1,12 @@
 import json
+from pathlib import Path
 
 import jax
 import pytest
 
 import fluxlet as fl
 from benchmarks import training
-from benchmarks.harness import OURS
+from benchmarks.harness import OTHER, OURS
 from benchmarks.models import ROWS, in_fluxlet
 
 
@@ -45,6 +46,31 @@ def test_one_row_from_end_to_end(tmp_path, capsys):
     assert row["ratio"] == theirs["step_ms"] / ours["step_ms"]
     assert min(ours["first_step_s"], ours["cached_first_step_s"], ours["peak_mib"]) > 0
     assert f"{row['ratio']:.2f}x torch (target 0.7x); 1,930 parameters" in capsys.readouterr().out
+
+
+def test_another_fluxlet_is_the_one_in_its_folder(tmp_path, capsys):
+    package = tmp_path / "fluxlet"
+    package.mkdir()
+    # Our own code under another path, which leaves a mark when it is imported.
+    (package / "__init__.py").write_text(
+        f"__path__ = {list(fl.__path__)!r}\n"
+        f"open({str(tmp_path / 'imported')!r}, 'w').close()\n"
+        f"{Path(fl.__file__).read_text()}"
+    )
+    file = tmp_path / "results.json"
+    options = "--rows tiny --peers --rounds 1 --seconds 0 --no-cached-start --json"
+    training.main([*options.split(), str(file), "--against", str(tmp_path)])
+    row = json.loads(file.read_text())["rows"]["tiny"]
+    assert (tmp_path / "imported").exists()
+    assert (list(row["results"]), row["ratio"]) == ([OURS, OTHER], None)
+    change = row["results"][OURS]["step_ms"] / row["results"][OTHER]["step_ms"] - 1
+    assert f"time {change:+.1%} and peak" in capsys.readouterr().out
+
+
+def test_a_folder_without_fluxlet_is_refused(tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        training.parse_arguments(["--against", str(tmp_path)])
+    assert "holds no package 'fluxlet'" in capsys.readouterr().err
 
 
 def test_peers_that_are_not_installed(monkeypatch, capsys):
