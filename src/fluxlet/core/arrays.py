@@ -3,27 +3,29 @@
 import functools
 import reprlib
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 from jax.sharding import Sharding, make_single_device_sharding
+from jax.typing import DTypeLike
 
 from fluxlet._jax_internals import ArrayType, x64_is_on
+from fluxlet.core.types import ArrayLike, ArraySignature, MaybeNone, Operand, Shaped
 
 _WIDE = frozenset(map(np.dtype, (np.float64, np.complex128)))
 
 
-def as_array(x: Any, dtype: Any = None) -> jax.Array:
+def as_array(x: ArrayLike, dtype: DTypeLike | None = None) -> jax.Array:
     """A handle's value, or a NumPy array, list or number, as a JAX array.
 
     As in JAX, 64-bit NumPy data becomes 32-bit unless `dtype` asks for it.
     """
     if not isinstance(x, jax.Array):
         if callable(getattr(type(x), "__jax_array__", None)):
-            x = x.__jax_array__()
+            x = x.__jax_array__()  # type: ignore[union-attr]
         elif _is_host_data(x):
             return from_host(x, dtype)
         elif isinstance(x, str | bytes) or x is None or callable(x):
@@ -36,7 +38,11 @@ def as_array(x: Any, dtype: Any = None) -> jax.Array:
 
 
 def from_host(
-    data: Any, dtype: Any = None, sharding: Sharding | None = None, *, copy: bool | None = True
+    data: object,
+    dtype: DTypeLike | None = None,
+    sharding: Sharding | None = None,
+    *,
+    copy: bool | None = True,
 ) -> jax.Array:
     """Host data as a JAX array. It is copied by default, since JAX may alias NumPy's memory."""
     host = np.asarray(data)
@@ -63,31 +69,31 @@ def check_fits(host: np.ndarray, dtype: np.dtype) -> None:
             )
 
 
-def is_array(x: Any) -> bool:
+def is_array(x: object) -> bool:
     """Whether `x` is a JAX array, or a NumPy array that could become one."""
     return isinstance(x, jax.Array) or (isinstance(x, np.ndarray) and is_numeric(x))
 
 
-def is_numeric(x: Any) -> bool:
+def is_numeric(x: object) -> TypeGuard[jax.Array | np.ndarray]:
     """Whether `x` is an array of numbers or booleans, rather than of keys, text or objects."""
     return isinstance(x, jax.Array | np.ndarray) and _is_numeric_type(x.dtype)
 
 
-def is_inexact(x: Any) -> bool:
+def is_inexact(x: Shaped) -> bool:
     """Whether an array or handle holds real or complex floating-point numbers."""
     return _is_inexact_type(x.dtype)
 
 
-def is_floating_array(x: Any) -> bool:
+def is_floating_array(x: object) -> bool:
     return is_numeric(x) and is_inexact(x)
 
 
-def is_key(x: Any) -> bool:
+def is_key(x: Shaped) -> bool:
     """Whether an array or handle holds JAX's random keys."""
     return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
-def is_wide(x: Any) -> bool:
+def is_wide(x: object) -> bool:
     """Whether `x` is of a floating type that JAX handles fully only while x64 is on."""
     return getattr(x, "dtype", None) in _WIDE
 
@@ -97,7 +103,7 @@ def x64_if(needed: bool) -> AbstractContextManager[None]:
     return jax.enable_x64(needed or x64_is_on())
 
 
-def unrounded(x: Any) -> Any:
+def unrounded(x: Operand) -> Operand:
     """A Python float or a NumPy float64 as a JAX array with all its digits; else `x` itself."""
     if isinstance(x, jax.Array) or not (isinstance(x, float | complex) or is_wide(x)):
         return x
@@ -105,20 +111,20 @@ def unrounded(x: Any) -> Any:
         return jnp.array(x)
 
 
-def placement(x: Any) -> Sharding | None:
+def placement(x: object) -> Sharding | None:
     """The sharding of `x`, or None if it is traced, on the host or on the default device."""
     if not isinstance(x, jax.Array) or isinstance(x, Tracer):
         return None
     return None if x.sharding == _default_sharding() else x.sharding
 
 
-def type_of(x: Any) -> Any:
+def type_of(x: object) -> ArrayType | MaybeNone:
     """The abstract type of an array, a number or None."""
     return x if x is None or isinstance(x, ArrayType) else jax.typeof(x)
 
 
-def array_signature(array: Any) -> tuple[Any, ...] | None:
-    """What a compiled program assumes about an array: shape, dtype, weak type and placement."""
+def array_signature(array: object) -> ArraySignature | None:
+    """The signature of an array, an abstract array or a number. None has none."""
     if array is None:
         return None
     kind = type_of(array)
@@ -132,28 +138,28 @@ def private_copy(array: jax.Array) -> jax.Array:
     return jax.jit(jnp.copy, out_shardings=array.sharding)(array)
 
 
-def type_text(x: Any) -> str:
+def type_text(x: Shaped) -> str:
     """An array's dtype and shape, as in `float32[8, 3]`."""
     return f"{x.dtype}[{', '.join(map(str, x.shape))}]"
 
 
-def _is_host_data(x: Any) -> bool:
+def _is_host_data(x: object) -> bool:
     if isinstance(x, list | tuple):
         return not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x))
     return isinstance(x, np.ndarray)
 
 
-def _kind_of(data: Any, host: np.ndarray) -> str:
+def _kind_of(data: object, host: np.ndarray) -> str:
     return f"an array of {host.dtype}" if data is host else f"a {type(data).__name__}"
 
 
 @functools.cache
-def _is_numeric_type(dtype: Any) -> bool:
+def _is_numeric_type(dtype: np.dtype) -> bool:
     return dtype == np.bool_ or (jnp.issubdtype(dtype, jnp.number) and dtype.kind != "m")
 
 
 @functools.cache
-def _is_inexact_type(dtype: Any) -> bool:
+def _is_inexact_type(dtype: np.dtype) -> bool:
     return jnp.issubdtype(dtype, jnp.inexact)
 
 

@@ -1,24 +1,28 @@
 """Copying a tree with each array converted, which both moves and casts do."""
 
 from collections.abc import Callable
-from typing import Any
+
+import jax
+import numpy as np
 
 from fluxlet.core import Handle
 from fluxlet.core.arrays import is_array
 from fluxlet.core.handles.handle import copy_with
 from fluxlet.core.model.fmap import current_values, map_leaves
-from fluxlet.tree import Visit, walk
+from fluxlet.tree import Tree, Visit, walk
 
 
 class BatchSource:
     """A base class for what yields batches, such as a `DataLoader`, to take moves and casts."""
 
-    def _with_move(self, move: Callable[[Any], Any]) -> "BatchSource":
+    def _with_move(self, move: Callable[[Tree], Tree]) -> "BatchSource":
         """Hook: a source like this one that applies `move` to each batch."""
         raise NotImplementedError
 
 
-def converted(tree: Any, convert: Callable[[Any, Any], Any]) -> Any:
+def converted(
+    tree: Tree, convert: Callable[[jax.Array | np.ndarray, Handle | None], jax.Array | np.ndarray]
+) -> Tree:
     """A new tree with `convert(array, handle or None)` for each array, random state included.
 
     A `BatchSource` in it will convert each batch in turn.
@@ -26,7 +30,7 @@ def converted(tree: Any, convert: Callable[[Any, Any], Any]) -> Any:
     visits = walk(tree)
     current = current_values(visits)
 
-    def replacement(visit: Visit) -> Any:
+    def replacement(visit: Visit) -> Tree:
         node = visit.node
         if isinstance(node, Handle):
             return copy_with(node.base, convert(current[node.base], node.base))

@@ -1,23 +1,22 @@
 """Copies of a tree on another device."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Sharding
 
+from fluxlet.core import Handle
 from fluxlet.core.arrays import is_wide
 from fluxlet.core.handles.handle import checked_sharding, moved_to
 from fluxlet.core.tracing.dependencies import HOST_GENERATORS
 from fluxlet.placement.conversion import converted
 from fluxlet.placement.gpu_preference import gpu_device
 from fluxlet.placement.precision import in_precision
-from fluxlet.tree import walk
-
-Tree = TypeVar("Tree")
+from fluxlet.tree import Tree, TreeT, walk
 
 
-def to_device(tree: Tree, device: jax.Device | Sharding) -> Tree:
+def to_device(tree: TreeT, device: jax.Device | Sharding) -> TreeT:
     """A new tree on `device`, which is one of `jax.devices()` or a sharding.
 
     Ties, flags and random state carry over, arrays that are there already are not copied, and
@@ -26,12 +25,12 @@ def to_device(tree: Tree, device: jax.Device | Sharding) -> Tree:
     return _moved(tree, device, narrow=False)
 
 
-def cpu(tree: Tree) -> Tree:
+def cpu(tree: TreeT) -> TreeT:
     """A new tree on the CPU; see `fl.to_device`."""
     return to_device(tree, jax.local_devices(backend="cpu")[0])
 
 
-def gpu(tree: Tree, *, keep_dtype: bool = False) -> Tree:
+def gpu(tree: TreeT, *, keep_dtype: bool = False) -> TreeT:
     """A new tree on the GPU, with float64 narrowed to float32 unless `keep_dtype`.
 
     With no GPU this returns `tree` itself, and logs a notice once. See `fl.to_device`.
@@ -40,12 +39,14 @@ def gpu(tree: Tree, *, keep_dtype: bool = False) -> Tree:
     return tree if device is None else _moved(tree, device, narrow=not keep_dtype, to_gpu=True)
 
 
-def _moved(tree: Any, device: Any, *, narrow: bool, to_gpu: bool = False) -> Any:
+def _moved(
+    tree: Tree, device: jax.Device | Sharding, *, narrow: bool, to_gpu: bool = False
+) -> Tree:
     targets: set[Any] = checked_sharding(device).device_set
     if to_gpu or any(target.platform != "cpu" for target in targets):
         _refuse_host_generators(tree)
 
-    def move(array: Any, handle: Any) -> Any:
+    def move(array: jax.Array | np.ndarray, handle: Handle | None) -> jax.Array:
         if is_wide(array) and (narrow or to_gpu):
             array = in_precision(array, np.float32 if narrow else np.float64)
         return moved_to(array, device)
@@ -53,7 +54,7 @@ def _moved(tree: Any, device: Any, *, narrow: bool, to_gpu: bool = False) -> Any
     return converted(tree, move)
 
 
-def _refuse_host_generators(tree: Any) -> None:
+def _refuse_host_generators(tree: Tree) -> None:
     for visit in walk(tree):
         if isinstance(visit.node, HOST_GENERATORS):
             raise TypeError(

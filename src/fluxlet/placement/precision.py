@@ -1,20 +1,20 @@
 """Copies of a tree in another floating-point precision."""
 
 import functools
-from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from fluxlet._jax_internals import lower_argmax_within
-from fluxlet.core import as_array
+from fluxlet.core import Handle, as_array
 from fluxlet.core.arrays import from_host, is_wide, x64_if
 from fluxlet.placement.conversion import converted
+from fluxlet.tree import Tree, TreeT
 
-Tree = TypeVar("Tree")
 
-
-def f16(tree: Tree) -> Tree:
+def f16(tree: TreeT) -> TreeT:
     """A copy of `tree` with its floating arrays in float16.
 
     Integers and booleans stay as they are, complex numbers stay complex, and running statistics
@@ -30,23 +30,23 @@ def f16(tree: Tree) -> Tree:
     return _cast(tree, jnp.float16)
 
 
-def bf16(tree: Tree) -> Tree:
+def bf16(tree: TreeT) -> TreeT:
     """A copy of `tree` with its floating arrays in bfloat16; otherwise like `fl.f16`."""
     return _cast(tree, jnp.bfloat16)
 
 
-def f32(tree: Tree) -> Tree:
+def f32(tree: TreeT) -> TreeT:
     """A copy of `tree` with its floating arrays in float32; otherwise like `fl.f16`."""
     return _cast(tree, jnp.float32)
 
 
-def f64(tree: Tree) -> Tree:
+def f64(tree: TreeT) -> TreeT:
     """A copy of `tree` with its floating arrays in float64. It needs no JAX setting."""
     _mend_argmax()
     return _cast(tree, jnp.float64)
 
 
-def in_precision(array: Any, precision: Any) -> Any:
+def in_precision(array: jax.Array | np.ndarray, precision: DTypeLike) -> jax.Array | np.ndarray:
     """A floating `array` as a JAX array of that precision; any other as it is."""
     if jnp.issubdtype(array.dtype, jnp.complexfloating):
         precision = np.complex128 if precision == np.float64 else np.complex64
@@ -55,11 +55,11 @@ def in_precision(array: Any, precision: Any) -> Any:
     return (from_host if isinstance(array, np.ndarray) else as_array)(array, precision)
 
 
-def _cast(tree: Any, precision: Any) -> Any:
+def _cast(tree: Tree, precision: DTypeLike) -> Tree:
     dtype = np.dtype(precision)
     full = dtype if dtype.itemsize >= 4 else np.dtype(np.float32)
 
-    def cast(array: Any, handle: Any) -> Any:
+    def cast(array: jax.Array | np.ndarray, handle: Handle | None) -> jax.Array | np.ndarray:
         return in_precision(array, full if getattr(handle, "full_precision", False) else dtype)
 
     return converted(tree, cast)

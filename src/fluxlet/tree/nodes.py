@@ -4,35 +4,51 @@ import collections
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
+
+Tree: TypeAlias = Any
+"""Nested lists, dicts, dataclasses and Modules, or any part of one. Its form shows at run time."""
+
+TreeT = TypeVar("TreeT")
+"""A tree, in a function whose result has the same form."""
+
+Key: TypeAlias = Hashable
+"""The index, dict key or attribute name under which a node holds a child."""
+
+Builder: TypeAlias = Callable[[Sequence[Tree]], Tree]
+Predicate: TypeAlias = Callable[[Tree], bool]
+Chooser: TypeAlias = Callable[[Tree], Iterable[str] | None]
+"""Gives the names of a node's children that may train, or None for all."""
 
 
 class Parts(NamedTuple):
     """A node taken apart. `build(values)` makes a node like it around other values."""
 
-    keys: Sequence[Any]
-    values: Sequence[Any]
-    build: Callable[[Sequence[Any]], Any]
-    rest: Sequence[Any] = ()
+    keys: Sequence[Key]
+    values: Sequence[Tree]
+    build: Builder
+    rest: Sequence[object] = ()
     """Whatever else `build` puts in the new node."""
 
 
-Splitter = Callable[[Any], Parts]
+Splitter = Callable[[Tree], Parts]
+
+Entry = TypeVar("Entry")
 
 _splitters: dict[type, Splitter | None] = {}
-_trainable_names: dict[type, Callable[[Any], Iterable[str]]] = {}
+_trainable_names: dict[type, Chooser | None] = {}
 
 
-def split(x: Any) -> Parts | None:
+def split(x: Tree) -> Parts | None:
     """The parts of `x`, or None for a leaf."""
     splitter = _splitter_of(type(x))  # type: ignore[arg-type]
     return splitter(x) if splitter else None
 
 
-def split_trainable(x: Any) -> Parts | None:
+def split_trainable(x: Tree) -> Parts | None:
     """The parts of `x` that may train. They do not suffice to build it again."""
     parts = split(x)
     choose = parts and _inherited(_trainable_names, type(x))
@@ -43,12 +59,12 @@ def split_trainable(x: Any) -> Parts | None:
     return parts._replace(keys=[key for key, _ in kept], values=[value for _, value in kept])
 
 
-def isleaf(x: Any) -> bool:
+def isleaf(x: Tree) -> bool:
     """Whether `x` is a leaf: an array, a handle, a number, a function, any unregistered object."""
     return _splitter_of(type(x)) is None  # type: ignore[arg-type]
 
 
-def functor(x: Any) -> tuple[Any, Callable[[Any], Any]]:
+def functor(x: Tree) -> tuple[Tree, Callable[[Tree], Tree]]:
     """The children of `x`, and a function that builds a node like `x` around other children.
 
     The children of a list or plain tuple are a list or tuple, those of any other node a dict, and
@@ -65,7 +81,7 @@ def functor(x: Any) -> tuple[Any, Callable[[Any], Any]]:
     if parts is None:
         return (), lambda children: x
 
-    def rebuild(children: Any) -> Any:
+    def rebuild(children: Tree) -> Tree:
         named = isinstance(children, Mapping)
         if len(children) != len(parts.keys) or (named and set(children) != set(parts.keys)):
             given = list(children) if named else f"{len(children)} children"
@@ -75,7 +91,7 @@ def functor(x: Any) -> tuple[Any, Callable[[Any], Any]]:
     return _children(x, parts), rebuild
 
 
-def trainable(x: Any) -> Any:
+def trainable(x: Tree) -> Tree:
     """Those children of `x` that may train, in the form that `functor` gives them."""
     parts = split_trainable(x)
     return () if parts is None else _children(x, parts)
@@ -84,7 +100,7 @@ def trainable(x: Any) -> Any:
 def register(
     cls: type | None = None,
     fields: Iterable[str] | None = None,
-    trainable: Iterable[str] | Callable[[Any], Iterable[str]] | None = None,
+    trainable: Iterable[str] | Callable[[Tree], Iterable[str]] | None = None,
 ) -> Any:
     """Make `cls` and its subclasses tree nodes, and return it. Also works as a decorator.
 
@@ -122,17 +138,16 @@ def register(
     return cls
 
 
-def register_splitter(cls: type, splitter: Splitter | None, trainable: Any = None) -> None:
-    """Make `cls` a node that `splitter` takes apart, or with None a leaf.
-
-    `trainable(x)` gives the names of the children that may train, or None for all.
-    """
+def register_splitter(
+    cls: type, splitter: Splitter | None, trainable: Chooser | None = None
+) -> None:
+    """Make `cls` a node that `splitter` takes apart, or with None a leaf."""
     _splitters[cls] = splitter
     _trainable_names[cls] = trainable
     _splitter_of.cache_clear()
 
 
-def split_object(x: Any, fields: Sequence[str] | None = None, hidden: Sequence[str] = ()) -> Parts:
+def split_object(x: Tree, fields: Sequence[str] | None = None, hidden: Sequence[str] = ()) -> Parts:
     """The parts of an object whose children are its `fields`, or all attributes not `hidden`."""
     cls, rest = type(x), attributes(x)
     keys = fields if fields is not None else [name for name in rest if name not in hidden]
@@ -140,8 +155,8 @@ def split_object(x: Any, fields: Sequence[str] | None = None, hidden: Sequence[s
         _checked_names(fields, rest, f"{cls.__name__}'s fields")
     values = [rest.pop(key) for key in keys]
 
-    def build(values: Sequence[Any]) -> Any:
-        new: Any = object.__new__(cls)
+    def build(values: Sequence[Tree]) -> Tree:
+        new: Tree = object.__new__(cls)
         for name, value in (*zip(keys, values, strict=True), *rest.items()):
             object.__setattr__(new, name, value)
         return new
@@ -149,7 +164,7 @@ def split_object(x: Any, fields: Sequence[str] | None = None, hidden: Sequence[s
     return Parts(keys, values, build, [item for pair in rest.items() for item in pair])
 
 
-def attributes(x: Any) -> dict[str, Any]:
+def attributes(x: Tree) -> dict[str, object]:
     """A new dict of the instance attributes of `x`, those in slots included."""
     slots = {name: getattr(x, name) for name in slot_names(type(x)) if hasattr(x, name)}  # type: ignore[arg-type]
     return slots | getattr(x, "__dict__", {})
@@ -182,7 +197,7 @@ def _splitter_of(cls: type) -> Splitter | None:
     return None
 
 
-def _inherited(table: Mapping[type, Any], cls: type) -> Any:
+def _inherited(table: Mapping[type, Entry], cls: type) -> Entry | None:
     return next((table[base] for base in cls.__mro__ if base in table), None)
 
 
@@ -191,14 +206,14 @@ def _split_dict(x: dict) -> Parts:
     return Parts(keys, list(x.values()), lambda values: dict(zip(keys, values, strict=True)))
 
 
-def _split_collection(x: Any) -> Parts:
+def _split_collection(x: Tree) -> Parts:
     """A subclass of dict or list is copied, so that it keeps its type and its settings."""
     named = isinstance(x, Mapping)
     keys = list(x) if named else range(len(x))
     empty = copy.copy(x)
     empty.clear()
 
-    def build(values: Sequence[Any]) -> Any:
+    def build(values: Sequence[Tree]) -> Tree:
         new = copy.copy(empty)
         if named:
             for key, value in zip(keys, values, strict=True):
@@ -210,20 +225,22 @@ def _split_collection(x: Any) -> Parts:
     return Parts(keys, [x[key] for key in keys] if named else list(x), build)
 
 
-def _split_pytree(x: Any) -> Parts:
+def _split_pytree(x: Tree) -> Parts:
     pairs, structure = jax.tree.flatten_with_path(x, is_leaf=lambda child: child is not x)
     build = functools.partial(jax.tree.unflatten, structure)
     keys = [jax.tree_util.keystr(path, simple=True) for path, _ in pairs]
     return Parts(keys, [value for _, value in pairs], build, [structure])
 
 
-def _children(x: Any, parts: Parts) -> Any:
+def _children(x: Tree, parts: Parts) -> Tree:
     if isinstance(parts.keys, range):
         return tuple(parts.values) if isinstance(x, tuple) else list(parts.values)
     return dict(zip(parts.keys, parts.values, strict=True))
 
 
-def _checked_names(names: Iterable[str], known: Any, title: str) -> tuple[str, ...]:
+def _checked_names(
+    names: Iterable[str], known: Collection[Key] | None, title: str
+) -> tuple[str, ...]:
     names = (names,) if isinstance(names, str) else tuple(names)
     for name in names:
         if not isinstance(name, str):

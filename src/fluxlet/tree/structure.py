@@ -1,9 +1,8 @@
 """A tree as a list of leaves and a plan for building it again, ties included."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from fluxlet.tree.nodes import split
+from fluxlet.tree.nodes import Builder, Key, Tree, split
 from fluxlet.tree.traversal import Visit
 
 
@@ -13,7 +12,7 @@ class Layout:
     def __init__(self, visits: Sequence[Visit]) -> None:
         # Everything has a place in one table: the leaves, then the nodes as they are completed.
         places = {visit.index: place for place, visit in enumerate(first_leaves(visits))}
-        self._steps: list[tuple[Callable[[Sequence[Any]], Any], list[int]]] = []
+        self._steps: list[tuple[Builder, list[int]]] = []
         unfinished: list[tuple[Visit, list[Visit]]] = []
 
         def finish() -> None:
@@ -32,7 +31,7 @@ class Layout:
         while unfinished:
             finish()
 
-    def build(self, leaves: Sequence[Any]) -> Any:
+    def build(self, leaves: Sequence[Tree]) -> Tree:
         """A new tree around `leaves`."""
         table = list(leaves)
         for build, children in self._steps:
@@ -45,10 +44,10 @@ def first_leaves(visits: Sequence[Visit]) -> list[Visit]:
     return [visit for visit in visits if visit.earlier is None and visit.parts is None]
 
 
-def counterparts(visits: Sequence[Visit], other: Any, title: str = "The trees") -> list[Any]:
+def counterparts(visits: Sequence[Visit], other: Tree, title: str = "The trees") -> list[Tree]:
     """For each visit, what stands at the same path in `other`."""
-    found: list[Any] = []
-    children: dict[int, dict[Any, Any]] = {}
+    found: list[Tree] = []
+    children: dict[int, dict[Key, Tree]] = {}
     for visit in visits:
         node = children[visit.parent.index][visit.key] if visit.parent else other
         found.append(node)
@@ -64,7 +63,7 @@ def counterparts(visits: Sequence[Visit], other: Any, title: str = "The trees") 
     return found
 
 
-def _outline(node: Any) -> str:
+def _outline(node: Tree) -> str:
     parts, name = split(node), type(node).__name__
     if parts is None:
         return f"a leaf ({name})"

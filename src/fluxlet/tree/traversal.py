@@ -1,9 +1,8 @@
 """The one walk over a tree. It is a loop, so no tree is too deep for it."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
-from fluxlet.tree.nodes import Parts, split
+from fluxlet.tree.nodes import Key, Parts, Predicate, Tree, split
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)})
 """Python shares these as it pleases, so meeting one twice is not a tie."""
@@ -14,7 +13,7 @@ class Visit:
 
     __slots__ = ("depth", "earlier", "index", "key", "node", "parent", "parts")
 
-    def __init__(self, node: Any, parent: "Visit | None", key: Any) -> None:
+    def __init__(self, node: Tree, parent: "Visit | None", key: Key) -> None:
         self.node, self.parent, self.key = node, parent, key
         self.depth: int = parent.depth + 1 if parent else 0
         self.index = 0
@@ -44,11 +43,11 @@ class Visit:
 
 
 def walk(
-    tree: Any,
-    leaf: Callable[[Any], bool] | None = None,
+    tree: Tree,
+    leaf: Predicate | None = None,
     *,
-    tied: Callable[[Any], bool] | None = None,
-    splitter: Callable[[Any], Parts | None] = split,
+    tied: Predicate | None = None,
+    splitter: Callable[[Tree], Parts | None] = split,
 ) -> list[Visit]:
     """Every arrival at a node or leaf of `tree`, parents before children.
 
@@ -80,9 +79,9 @@ def walk(
     return visits
 
 
-def by_path(visits: Iterable[Visit]) -> dict[str, Any]:
+def by_path(visits: Iterable[Visit]) -> dict[str, Tree]:
     """The nodes of `visits` under their paths, which must tell them apart."""
-    nodes: dict[str, Any] = {}
+    nodes: dict[str, Tree] = {}
     for visit in visits:
         path = visit.path
         if path in nodes:
@@ -91,7 +90,7 @@ def by_path(visits: Iterable[Visit]) -> dict[str, Any]:
     return nodes
 
 
-def leaves(tree: Any) -> dict[str, Any]:
+def leaves(tree: Tree) -> dict[str, Tree]:
     """The leaves of `tree` by path. One that is reached twice is listed under its first path.
 
     ```pycon
@@ -103,7 +102,7 @@ def leaves(tree: Any) -> dict[str, Any]:
     return by_path(visit for visit in walk(tree) if visit.first and visit.is_leaf)
 
 
-def _is_literal(node: Any) -> bool:
+def _is_literal(node: Tree) -> bool:
     """Python also merges equal tuples of scalars."""
     return type(node) is tuple and all(type(item) in SCALARS for item in node)
 

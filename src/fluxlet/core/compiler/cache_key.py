@@ -1,7 +1,7 @@
 """What a compiled function's arguments and surroundings look like, as a key."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import jax
@@ -13,7 +13,8 @@ from fluxlet.core.handles.random import current_stream
 from fluxlet.core.model.module import Module, automatic_mode, is_reference
 from fluxlet.core.tracing.dependencies import Watch, token_of
 from fluxlet.core.tracing.packing import FLOATS
-from fluxlet.tree import Visit
+from fluxlet.core.types import Operand
+from fluxlet.tree import Tree, Visit
 from fluxlet.tree.nodes import split
 
 SETTINGS = (
@@ -28,7 +29,7 @@ SETTINGS = (
 _NARROWED = {np.dtype(np.int64): np.dtype(np.int32), np.dtype(np.uint64): np.dtype(np.uint32)}
 
 
-def settings() -> list[Any]:
+def settings() -> list[Hashable]:
     """The values of `SETTINGS`, and then the stream that `next_key` draws from."""
     mesh = jax.sharding.get_abstract_mesh()
     return [
@@ -39,7 +40,7 @@ def settings() -> list[Any]:
     ]
 
 
-def skim(values: Iterable[Any], arrays: list[Any], key: list[Any]) -> None:
+def skim(values: Iterable[Tree], arrays: list[Operand], key: list[Hashable]) -> None:
     """Append the arrays in `values`, in the order of `pack`, and a key for all of `values`.
 
     This runs on every call, so the key is cheap rather than canonical, and a Module stands in it by

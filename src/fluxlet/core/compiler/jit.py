@@ -3,8 +3,8 @@
 import functools
 import warnings
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import TypeAlias, TypeVar
 
 import jax
 from jax.errors import ConcretizationTypeError
@@ -12,7 +12,7 @@ from jax.errors import ConcretizationTypeError
 from fluxlet._jax_internals import EAGER, current_trace, jit_is_disabled
 from fluxlet.core.arrays import as_array, is_wide, type_of
 from fluxlet.core.compiler.cache_key import SETTINGS, settings, skim, watch_arguments
-from fluxlet.core.compiler.program import STALE, Binding, Program, prepared
+from fluxlet.core.compiler.program import STALE, Binding, Platforms, Program, prepared
 from fluxlet.core.compiler.recompile_reason import reason
 from fluxlet.core.handles import frames
 from fluxlet.core.handles.frames import Cell, current_frame
@@ -20,17 +20,27 @@ from fluxlet.core.handles.handle import Handle
 from fluxlet.core.handles.locking import LOCK
 from fluxlet.core.handles.param import Param
 from fluxlet.core.model.module import Module, restored_on_error
-from fluxlet.core.tracing.dependencies import Watch, label, token_of
+from fluxlet.core.tracing.dependencies import Token, Watch, label, token_of
 from fluxlet.core.tracing.host_random_check import refusing_global_draws
 from fluxlet.core.tracing.packing import FLOATS, Packing, call_packed, packed_visits
 from fluxlet.core.tracing.staging import Staged, stage
 from fluxlet.core.tracing.transformed import Transformed
+from fluxlet.core.types import Function, Operand
+from fluxlet.tree import Tree
 
 # How many of each are remembered. The oldest is dropped, so that memory stays bounded.
 _SURROUNDINGS, _ARGUMENT_FORMS, _VARIANTS = 32, 256, 64
 
 
-def jit(f: Callable[..., Any]) -> "Jit":
+CallKey: TypeAlias = tuple[Hashable, ...]
+"""The settings and the skimmed arguments of a call."""
+
+Tokens: TypeAlias = tuple[Token, ...]
+
+Value = TypeVar("Value")
+
+
+def jit(f: Function) -> "Jit":
     """Compile `f`, which may read and change handles, passed to it or closed over.
 
     Arrays and Python floats are traced; ints, bools, strings and None are static. Each call sees
@@ -54,20 +64,18 @@ def jit(f: Callable[..., Any]) -> "Jit":
 class Jit(Transformed):
     """A compiled function, as `fl.jit` returns it."""
 
-    def __init__(
-        self, f: Callable[..., Any], *, name: str | None = None, warn_after: int | None = 8
-    ) -> None:
+    def __init__(self, f: Function, *, name: str | None = None, warn_after: int | None = 8) -> None:
         super().__init__(f, name=name, warn_after=warn_after)
         self._name: str = name or getattr(f, "__name__", type(f).__name__)
         self.compilations, self.reason = 0, ""
-        self._bindings: dict[tuple[Any, ...], Binding] = {}
-        self._programs: dict[tuple[Any, ...], dict[tuple[Any, ...], list[Program]]] = {}
-        self._latest: tuple[list[Any], Program] | None = None
+        self._bindings: dict[CallKey, Binding] = {}
+        self._programs: dict[Tokens, dict[Tokens, list[Program]]] = {}
+        self._latest: tuple[list[Token], Program] | None = None
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Tree:
         if current_frame() or current_trace() is not EAGER or jit_is_disabled():
             return self._call_nested(args, kwargs)
-        arrays: list[Any] = []
+        arrays: list[Operand] = []
         parts = settings()
         try:
             skim((*args, kwargs) if kwargs else args, arrays, parts)
@@ -81,25 +89,27 @@ class Jit(Transformed):
             result = self._rebind(key, _Request(self.function, args, kwargs), arrays)
         return result
 
-    def lower(self, /, *args: Any, platforms: Any = None, **kwargs: Any) -> Any:
+    def lower(
+        self, /, *args: object, platforms: Platforms = None, **kwargs: object
+    ) -> jax.stages.Lowered:
         """JAX's lowering of the program for these arguments, which is not run."""
         request = _Request(self.function, args, kwargs)
         binding = self._find(request)
         return binding.program.lower(binding.cells, request.arrays, platforms)
 
-    def handles(self, /, *args: Any, **kwargs: Any) -> list[Handle]:
+    def handles(self, /, *args: object, **kwargs: object) -> list[Handle]:
         """The handles that a call with these arguments would touch."""
         cells = self._find(_Request(self.function, args, kwargs)).cells
         return [cell for cell in cells if isinstance(cell, Handle) and not _is_on_host(cell)]
 
-    def _call_nested(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _call_nested(self, args: tuple[object, ...], kwargs: dict[str, object]) -> Tree:
         request = _Request(self.function, args, kwargs)
         if jit_is_disabled() or frames.is_being_staged():
             frames.depends_on(self)
             return request.call(list(map(as_array, request.arrays)))
         return self._find(request).run_nested(request.arrays)
 
-    def _rebind(self, key: tuple[Any, ...], request: "_Request", arrays: list[Any]) -> Any:
+    def _rebind(self, key: CallKey, request: "_Request", arrays: list[Operand]) -> Tree:
         binding = self._find(request)
         binding.program.compile(binding.cells, arrays)
         if binding.reusable:
@@ -118,7 +128,9 @@ class Jit(Transformed):
                 return binding
         return self._trace(request, watch, forms)
 
-    def _trace(self, request: "_Request", watch: Watch, forms: dict[Any, list[Program]]) -> Binding:
+    def _trace(
+        self, request: "_Request", watch: Watch, forms: dict[Tokens, list[Program]]
+    ) -> Binding:
         self.reason = reason(*self._latest, watch) if self._latest else "the first call"
         widens = request.is_in_float64(watch)
         with restored_on_error(member for member in watch.members if isinstance(member, Module)):
@@ -154,15 +166,13 @@ class Jit(Transformed):
 class _Request:
     """One call, in the detail needed to choose or make its program."""
 
-    def __init__(
-        self, f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> None:
+    def __init__(self, f: Function, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         self.f = f
         self.visits, self.taken = packed_visits((args, kwargs), FLOATS)
         self.arrays = [visit.node for visit in self.visits if self.taken[visit.index]]
         self.modules = [visit.node for visit in self.visits if isinstance(visit.node, Module)]
 
-    def survey(self) -> tuple[Watch, tuple[Any, ...], tuple[Any, ...]]:
+    def survey(self) -> tuple[Watch, Tokens, Tokens]:
         """A watch on everything, with the keys of the function's surroundings and arguments."""
         watch = Watch()
         *values, stream = settings()
@@ -176,7 +186,7 @@ class _Request:
         watch.refuse_generators()
         return watch, tuple(watch.tokens[:count]), tuple(watch.tokens[count:])
 
-    def call(self, arrays: list[Any]) -> Any:
+    def call(self, arrays: Sequence[Operand]) -> Tree:
         return call_packed(self.f, Packing(self.visits, self.taken), arrays)
 
     def is_in_float64(self, watch: Watch) -> bool:
@@ -218,7 +228,7 @@ def _is_on_host(cell: Cell) -> bool:
     return not isinstance(cell._stored(), jax.Array)
 
 
-def _remember(table: dict[Any, Any], key: Any, value: Any, limit: int) -> None:
+def _remember(table: dict[tuple, Value], key: tuple, value: Value, limit: int) -> None:
     with LOCK:
         table.pop(key, None)
         table[key] = value
@@ -226,6 +236,6 @@ def _remember(table: dict[Any, Any], key: Any, value: Any, limit: int) -> None:
             del table[next(iter(table))]
 
 
-def _forget(owner: "weakref.ref[Jit]", key: tuple[Any, ...], _: Any) -> None:
+def _forget(owner: "weakref.ref[Jit]", key: CallKey, _: object) -> None:
     if compiled := owner():
         compiled._bindings.pop(key, None)

@@ -1,8 +1,9 @@
 """A traced function as an executable, and running it on the arrays in handles."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+import weakref
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import jax
 
@@ -12,9 +13,15 @@ from fluxlet.core.handles import frames
 from fluxlet.core.handles.frames import Cell, Revision
 from fluxlet.core.handles.locking import LOCK, atomic
 from fluxlet.core.handles.random import PROCESS_STREAM
-from fluxlet.core.tracing.dependencies import Watch
+from fluxlet.core.model.module import Module
+from fluxlet.core.tracing.dependencies import Token, Watch
 from fluxlet.core.tracing.snapshot import Snapshot
 from fluxlet.core.tracing.staging import Staged, signature
+from fluxlet.core.types import Contents, Function, MaybeNone, Operand
+from fluxlet.tree import Tree
+
+Platforms: TypeAlias = tuple[str, ...] | None
+"""The platforms to lower for; None means that of the arrays."""
 
 STALE = object()
 """What a `Binding` returns in place of a result when its program no longer fits the handles."""
@@ -44,7 +51,7 @@ class Program:
         self._anchors = self._anchors_of(watch) if anchored else None
         self._cells: list[Any] = cells if anchored else [places[id(cell)] for cell in cells]
 
-        self.executable: Callable[..., Any] | None = None
+        self.executable: Function | MaybeNone = None
         self.changes_signatures: bool | None = None
 
     def cells_in(self, watch: Watch) -> list[Cell] | None:
@@ -80,25 +87,27 @@ class Program:
         watch.refuse_generators()
         return watch
 
-    def unreached_change(self) -> tuple[Watch, list[Any]]:
+    def unreached_change(self) -> tuple[Watch, list[Token]]:
         return self.watch_unreached(), self._unreached_tokens
 
     @functools.cached_property
-    def inner(self) -> Callable[..., Any]:
+    def inner(self) -> Function:
         """The program as a function that other transforms can trace."""
         return self._taking_arguments(jax.jit(self.pure), 0)
 
-    def compile(self, cells: Sequence[Cell], arguments: list[Any]) -> None:
+    def compile(self, cells: Sequence[Cell], arguments: Sequence[Operand]) -> None:
         if self.executable is None:
             # Only a function that JAX compiles itself can trace a NaN back.
             debugging = nans_are_debugged()
             function = self.jitted(cells) if debugging else self.lower(cells, arguments).compile()
             self.executable = self._taking_arguments(function, 2)
 
-    def jitted(self, cells: Sequence[Cell]) -> Any:
+    def jitted(self, cells: Sequence[Cell]) -> jax.stages.Wrapped:
         """The donating JAX function, under which written arrays stay where they are in `cells`."""
 
-        def run(donated: list[Any], kept: list[Any], arguments: list[Any]) -> Any:
+        def run(
+            donated: list[Contents], kept: list[Contents], arguments: Sequence[Operand]
+        ) -> tuple[list[Contents], list[jax.Array]]:
             values = dict(zip(self.donated + self.kept, donated + kept, strict=True))
             results, written = self.pure(arguments, [values[number] for number in self.reads])
             new = dict(zip(self.writes, written, strict=True))
@@ -109,15 +118,17 @@ class Program:
         shardings = [types[n] and placement(cells[n]._stored()) for n in self.stored]
         return jax.jit(run, donate_argnums=0, out_shardings=(shardings, None))
 
-    def lower(self, cells: Sequence[Cell], arguments: list[Any], platforms: Any = None) -> Any:
+    def lower(
+        self, cells: Sequence[Cell], arguments: Sequence[Operand], platforms: Platforms = None
+    ) -> jax.stages.Lowered:
         inputs = ([cells[n]._stored() for n in group] for group in (self.donated, self.kept))
         traced = self.jitted(cells).trace(*inputs, prepared(arguments, self.widens))
         # Some of JAX's lowering rules, such as argmax's, fail on float64 unless x64 is on.
         with x64_if(self.pure.is_wide):
             return traced.lower(lowering_platforms=platforms)
 
-    def _taking_arguments(self, function: Callable[..., Any], place: int) -> Callable[..., Any]:
-        def widening(*inputs: Any) -> Any:
+    def _taking_arguments(self, function: Function, place: int) -> Function:
+        def widening(*inputs: Sequence[Operand]) -> Tree:
             return function(*inputs[:place], prepared(inputs[place], True), *inputs[place + 1 :])
 
         return widening if self.widens else function
@@ -132,7 +143,7 @@ class Program:
         # JAX pairs donated inputs with outputs in order, so each array is updated in place.
         self.stored = self.donated + [number for number in types if number not in donated]
 
-    def _anchors_of(self, watch: Watch) -> list[Any]:
+    def _anchors_of(self, watch: Watch) -> list[Cell | Module]:
         return [m for m in watch.members if isinstance(m, Cell) or not self.packing.plain]
 
 
@@ -144,16 +155,16 @@ class Binding:
 
     def __init__(self, program: Program, cells: list[Cell], snapshot: Snapshot) -> None:
         self.program, self.cells, self.snapshot = program, cells, snapshot
-        self.guards: list[Any] = []
+        self.guards: list[weakref.ref[Module]] = []
         self._donated = [cells[number] for number in program.donated]
         self._kept = [cells[number] for number in program.kept]
         self._stored = [cells[number] for number in program.stored]
         self._revision = -1
         self.reusable = True
 
-    def run(self, arguments: list[Any]) -> Any:
+    def run(self, arguments: Sequence[Operand]) -> Tree:
         """Dispatch the executable and store what it wrote, as one indivisible act."""
-        program: Any = self.program
+        program = self.program
         if program.pure.has_effects:
             return self._run_with_callbacks(arguments)
         with atomic() if self._stored else LOCK:
@@ -168,16 +179,16 @@ class Binding:
                 self._note_changes(written)
         return program.packing.unpack(results)
 
-    def run_nested(self, arguments: list[Any]) -> Any:
+    def run_nested(self, arguments: Sequence[Operand]) -> Tree:
         """Run under a transform that is not itself being compiled, such as an eager gradient."""
         program, cells = self.program, self.cells
         results, written = program.inner(arguments, [frames.read(cells[n]) for n in program.reads])
         frames.write({cells[n]: array for n, array in zip(program.writes, written, strict=True)})
         return program.packing.unpack(results)
 
-    def _run_with_callbacks(self, arguments: list[Any]) -> Any:
+    def _run_with_callbacks(self, arguments: Sequence[Operand]) -> Tree:
         """A callback may fail, or wait for a handle: so hold no lock, and store only on success."""
-        program: Any = self.program
+        program = self.program
         with LOCK:
             if self._revision != Revision.number and not self._still_fits():
                 return STALE
@@ -192,7 +203,7 @@ class Binding:
             self._revision = revision
         return fits
 
-    def _note_changes(self, written: list[Any]) -> None:
+    def _note_changes(self, written: list[Contents]) -> None:
         """Learn whether the program changes a signature, as by filling a `.grad` slot."""
         program = self.program
         if program.changes_signatures is None:
@@ -202,7 +213,7 @@ class Binding:
             Revision.advance()
 
 
-def prepared(arguments: list[Any], widens: bool) -> list[Any]:
+def prepared(arguments: Sequence[Operand], widens: bool) -> Sequence[Operand]:
     """The arguments as a program takes them."""
     return list(map(unrounded, arguments)) if widens else arguments
 

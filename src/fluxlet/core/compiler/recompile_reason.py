@@ -1,21 +1,20 @@
 """Saying why a function had to be compiled again."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
-from fluxlet.core.arrays import is_array, type_text
 from fluxlet.core.compiler.program import Program
 from fluxlet.core.handles.frames import Cell
 from fluxlet.core.model.printing import value_text
-from fluxlet.core.tracing.dependencies import Same, Watch, label
-from fluxlet.core.tracing.staging import signature
+from fluxlet.core.tracing.dependencies import Same, Token, Watch, label
+from fluxlet.core.tracing.staging import Signature, signature
+from fluxlet.core.types import ArraySignature
 from fluxlet.tree.traversal import SCALARS
 
 
-def reason(tokens: list[Any], program: Program, watch: Watch) -> str:
+def reason(tokens: list[Token], program: Program, watch: Watch) -> str:
     """What differs between `watch` and the `tokens` for which `program` was traced."""
     if change := _token_change(watch, tokens):
         return change
@@ -28,7 +27,7 @@ def reason(tokens: list[Any], program: Program, watch: Watch) -> str:
     return change or "it changes a mode, a freeze flag or an attribute of a Module"
 
 
-def _token_change(watch: Watch, before: list[Any]) -> str | None:
+def _token_change(watch: Watch, before: list[Token]) -> str | None:
     for position, (old, new) in enumerate(zip(before, watch.tokens, strict=False)):
         if old != new:
             name = label(watch.origins, position)
@@ -38,9 +37,9 @@ def _token_change(watch: Watch, before: list[Any]) -> str | None:
     return None
 
 
-def _cell_change(cells: Sequence[Cell], assumed: Sequence[Any], watch: Watch) -> str | None:
+def _cell_change(cells: Sequence[Cell], assumed: Sequence[Signature], watch: Watch) -> str | None:
     for cell, old in zip(cells, assumed, strict=True):
-        new: Any = signature(cell)
+        new = signature(cell)
         if new != old:
             position = watch.position(cell)
             name = repr(cell) if position is None else label(watch.origins, position)
@@ -54,14 +53,14 @@ def _sentence(name: str, old: str, new: str) -> str:
     return f"{name} changed" if old == new else f"{name} changed from {old} to {new}"
 
 
-def _token_text(token: Any) -> str:
+def _token_text(token: Token) -> str:
     kind, value, *_ = token
     if kind is jax.Array:
         return _array_text(value)
     if kind == "again":
         return "a tie"
     if isinstance(value, Same):
-        return type_text(value.target) if is_array(value.target) else value_text(value.target)
+        return value_text(value.target)
     if kind is float:
         return value
     if kind is np.ndarray:
@@ -71,7 +70,7 @@ def _token_text(token: Any) -> str:
     return value_text(value) if kind in SCALARS else f"a {kind.__name__}"
 
 
-def _array_text(described: Any) -> str:
+def _array_text(described: ArraySignature | None) -> str:
     if described is None:
         return "None"
     shape, dtype, weak, sharding = described

@@ -2,28 +2,33 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from fluxlet.core.arrays import as_array, is_wide, unrounded
+from fluxlet.core.types import ArrayLike, Function
+
+Result = TypeVar("Result")
+Operator: TypeAlias = Callable[["Arithmetic", ArrayLike], jax.Array]
 
 
-def _unary(function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def _unary(function: Callable[[jax.Array], Result]) -> Callable[["Arithmetic"], Result]:
     return lambda self: function(self.value)
 
 
-def _forward(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], jax.Array]:
+def _forward(function: Function) -> Operator:
     return lambda self, other: function(self.value, _operand(other, self))
 
 
-def _both_ways(function: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
+def _both_ways(function: Function) -> tuple[Operator, Operator]:
     return _forward(function), lambda self, other: function(_operand(other, self), self.value)
 
 
-def _in_place(symbol: str) -> Callable[[Any, Any], Any]:
-    def refuse(self: Any, other: Any) -> Any:
+def _in_place(symbol: str) -> Operator:
+    def refuse(self: "Arithmetic", other: ArrayLike) -> NoReturn:
         raise TypeError(
             f"`{symbol}=` would replace this {type(self).__name__} with a bare array. "
             f"Write handle.set_value(handle {symbol} x)."
@@ -32,11 +37,11 @@ def _in_place(symbol: str) -> Callable[[Any, Any], Any]:
     return refuse
 
 
-def _method(name: str) -> Callable[..., Any]:
+def _method(name: str) -> Function:
     return lambda self, *args, **kwargs: getattr(self.value, name)(*args, **kwargs)
 
 
-def _operand(x: Any, beside: Any) -> Any:
+def _operand(x: object, beside: "Arithmetic") -> object:
     # JAX would round host numbers to 32 bits on their way to meet a 64-bit array.
     if isinstance(x, float | complex | np.ndarray) and is_wide(beside):
         x = unrounded(x)
@@ -76,16 +81,16 @@ class Arithmetic:
     def value(self) -> jax.Array:
         raise NotImplementedError
 
-    def __getitem__(self, index: Any) -> jax.Array:
+    def __getitem__(self, index: object) -> jax.Array:
         return self.value[index.value if isinstance(index, Arithmetic) else index]
 
-    def __eq__(self, other: Any) -> Any:
+    def __eq__(self, other: object) -> Any:
         """Two handles are equal only if they are one. Against numbers, this compares entries."""
         if isinstance(other, jax.Array | np.ndarray | np.generic | int | float | complex):
             return self.value == _operand(other, self)
         return self is other
 
-    def __ne__(self, other: Any) -> Any:
+    def __ne__(self, other: object) -> Any:
         equal = self == other
         return not equal if isinstance(equal, bool) else ~equal
 
@@ -94,5 +99,5 @@ class Arithmetic:
     def __jax_array__(self) -> jax.Array:
         return self.value
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.value, dtype, copy=copy)

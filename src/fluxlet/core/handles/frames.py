@@ -9,7 +9,7 @@ import contextvars
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Self, TypeVar
 
 from jax.core import Tracer
 
@@ -22,11 +22,15 @@ from fluxlet._jax_internals import (
 )
 from fluxlet.core.arrays import array_signature
 from fluxlet.core.handles.locking import LOCK, atomic
+from fluxlet.core.types import Contents, Outline
 
 _frame: contextvars.ContextVar["Frame | None"] = contextvars.ContextVar("frame", default=None)
 _clock = itertools.count(1)
 
 current_frame = _frame.get
+
+Result = TypeVar("Result")
+CellT = TypeVar("CellT", bound="Cell")
 
 
 class Revision:
@@ -47,12 +51,12 @@ class Cell:
 
     __slots__ = ("__weakref__", "_array", "_born", "_lent", "_trace")
 
-    def __init__(self, array: Any) -> None:
+    def __init__(self, array: Contents) -> None:
         self._array, self._lent = array, True
         self._trace = current_trace()
         self._born = 0 if self._trace is EAGER else next(_clock)
 
-    def _stored(self) -> Any:
+    def _stored(self) -> Contents:
         """Something with the shape, dtype and sharding of the stored array."""
         return self._array
 
@@ -60,7 +64,7 @@ class Cell:
         """What a traced function can tell about this cell, besides its array's type."""
         return None
 
-    def _store(self, array: Any, lent: bool = True) -> None:
+    def _store(self, array: Contents, lent: bool = True) -> None:
         with LOCK:
             if not _interchangeable(self._stored(), array):
                 Revision.advance()
@@ -75,10 +79,10 @@ class Frame:
     def __init__(self) -> None:
         self.parent, self.outer_trace = current_frame(), current_trace()
         self.trace, self.born = self.outer_trace, next(_clock)
-        self.values: dict[Cell, Any] = {}
-        self.written: dict[Cell, Any] = {}
+        self.values: dict[Cell, Contents] = {}
+        self.written: dict[Cell, Contents] = {}
 
-    def run(self, f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def run(self, f: Callable[..., Result], /, *args: object, **kwargs: object) -> Result:
         """Call `f` in this frame. Nothing, not even an interrupt, can leave the frame open."""
         self.trace, context = current_trace(), contextvars.copy_context()
         context.run(_frame.set, self)
@@ -88,29 +92,29 @@ class Frame:
         self._token = _frame.set(self)
         return self
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, *error: object) -> None:
         _frame.reset(self._token)
 
-    def fetch(self, cell: Cell) -> Any:
+    def fetch(self, cell: Cell) -> Contents:
         """The value of `cell` when it is first read here."""
         return _read(cell, self.parent, self.outer_trace)
 
-    def outline(self, cell: Cell) -> Any:
+    def outline(self, cell: Cell) -> Outline:
         """Something with the shape and dtype that `cell` has here."""
         return self.values[cell] if cell in self.values else _outline(cell, self.parent)
 
-    def note(self, holder: Any, name: str | None) -> None:
+    def note(self, holder: object, name: str | None) -> None:
         """Learn that the traced code depends on `holder`, or on its attribute `name`."""
         if self.parent:
             self.parent.note(holder, name)
 
 
-def read(cell: Cell) -> Any:
+def read(cell: Cell) -> Contents:
     """The value of `cell` under the transforms now running."""
     return _read(cell, current_frame(), current_trace())
 
 
-def outline(cell: Cell) -> Any:
+def outline(cell: Cell) -> Outline:
     """Something with the shape and dtype that `read(cell)` would have."""
     return _outline(cell, current_frame())
 
@@ -126,7 +130,7 @@ def is_being_staged() -> bool:
     return past_uncached(current_trace()) is not EAGER
 
 
-def write(values: Mapping[Any, Any], *, lent: bool = True) -> None:
+def write(values: Mapping[CellT, Contents], *, lent: bool = True) -> None:
     """Give cells new arrays, all or none of them."""
     frame, trace = current_frame(), current_trace()
     for cell, value in values.items():
@@ -145,7 +149,7 @@ def write(values: Mapping[Any, Any], *, lent: bool = True) -> None:
                 cell._store(value, lent)
 
 
-def depends_on(holder: Any, *names: str) -> None:
+def depends_on(holder: object, *names: str) -> None:
     """Tell the function being compiled to watch these attributes of `holder`, or all of it."""
     if frame := current_frame():
         for name in names or (None,):
@@ -163,7 +167,7 @@ def eagerly() -> Iterator[None]:
         _frame.reset(token)
 
 
-def _read(cell: Cell, frame: Frame | None, trace: Trace) -> Any:
+def _read(cell: Cell, frame: Frame | None, trace: Trace) -> Contents:
     if frame is None or cell._born > frame.born:
         _check_readable(cell, trace, cell._trace)
         with LOCK:
@@ -175,7 +179,7 @@ def _read(cell: Cell, frame: Frame | None, trace: Trace) -> Any:
     return frame.values[cell]
 
 
-def _outline(cell: Cell, frame: Frame | None) -> Any:
+def _outline(cell: Cell, frame: Frame | None) -> Outline:
     return cell._stored() if frame is None or cell._born > frame.born else frame.outline(cell)
 
 
@@ -194,5 +198,5 @@ def _raw_transform_error(cell: Cell, verb: str, harm: str) -> TypeError:
     )
 
 
-def _interchangeable(old: Any, new: Any) -> bool:
+def _interchangeable(old: Contents, new: Contents) -> bool:
     return array_signature(old) == array_signature(new)

@@ -16,7 +16,8 @@ from fluxlet.core.handles import frames
 from fluxlet.core.handles.arithmetic import Arithmetic
 from fluxlet.core.handles.frames import Cell, Revision
 from fluxlet.core.handles.locking import atomic
-from fluxlet.tree import walk
+from fluxlet.core.types import ArrayLike, Contents, MaybeNone
+from fluxlet.tree import Tree, walk
 from fluxlet.tree.nodes import register_splitter
 
 
@@ -25,11 +26,11 @@ class Handle(Cell, Arithmetic):
 
     __slots__ = ("_frozen",)
 
-    def __init__(self, array: Any) -> None:
+    def __init__(self, array: ArrayLike) -> None:
         super().__init__(_entering(array))
         self._frozen = False
 
-    def __init_subclass__(cls, **options: Any) -> None:
+    def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
         # Given to a JAX function, as in `jnp.exp(param)`, a handle arrives as its current value.
         jax.tree_util.register_pytree_node(cls, lambda x: ([x.value], None), lambda _, x: x[0])
@@ -44,7 +45,7 @@ class Handle(Cell, Arithmetic):
         value = self.value
         return jax.lax.stop_gradient(value) if isinstance(value, Tracer) else value
 
-    def set_value(self, array: Any) -> None:
+    def set_value(self, array: ArrayLike) -> None:
         """Replace the array for every holder. It takes the handle's dtype and device."""
         assign({self: array})
 
@@ -116,10 +117,10 @@ class Handle(Cell, Arithmetic):
     def __copy__(self) -> Self:
         return copy_with(self, self.value)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return copy_with(self, self.value)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         value = self.value
         # JAX's own pickling would narrow 64-bit arrays.
         return _restore, (
@@ -128,11 +129,11 @@ class Handle(Cell, Arithmetic):
             self._settings(),
         )
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, object]:
         """The attributes that a copy carries over."""
         return {"_frozen": self.frozen, **getattr(self, "__dict__", {})}
 
-    def _set_up(self, array: Any) -> None:
+    def _set_up(self, array: ArrayLike) -> None:
         """Initialise a copy, whatever arguments a subclass's `__init__` takes."""
         Handle.__init__(self, array)
 
@@ -144,7 +145,7 @@ class Handle(Cell, Arithmetic):
             self._frozen = frozen
             Revision.advance()
 
-    def _after_move(self, array: jax.Array) -> dict[Cell, Any]:
+    def _after_move(self, array: jax.Array) -> dict[Cell, Contents]:
         """What to write to move this handle."""
         return {self: array}
 
@@ -161,7 +162,7 @@ register_splitter(Handle, None)
 HandleT = TypeVar("HandleT", bound=Handle)
 
 
-def handles(tree: Any) -> list[Handle]:
+def handles(tree: Tree) -> list[Handle]:
     """Each handle of `tree` once, in order. A view stands for its base."""
     return list({visit.node.base: None for visit in walk(tree) if isinstance(visit.node, Handle)})
 
@@ -175,12 +176,12 @@ def peek(handle: Handle) -> jax.Array:
     return handle._array if is_stored else handle.value
 
 
-def copy_with(handle: HandleT, array: Any) -> HandleT:
+def copy_with(handle: HandleT, array: ArrayLike) -> HandleT:
     """A new handle of the same class and settings as `handle`, around `array`."""
     return remake(type(handle), array, handle._settings())
 
 
-def assign(values: Mapping[Any, Any], *, owned: bool = False) -> None:
+def assign(values: Mapping[HandleT, ArrayLike], *, owned: bool = False) -> None:
     """Give each handle its value: all of them or, if any does not fit, none.
 
     `owned` promises that nobody else holds these arrays, so a compiled step may reuse their memory.
@@ -199,7 +200,7 @@ def assign(values: Mapping[Any, Any], *, owned: bool = False) -> None:
     frames.write(arrays | followed, lent=not owned or bool(followed))
 
 
-def conformed(value: Any, handle: Handle, title: str = "value") -> jax.Array:
+def conformed(value: ArrayLike, handle: Handle, title: str = "value") -> jax.Array:
     """`value` in the dtype of `handle` and on its device; an error if it cannot be."""
     if isinstance(value, Handle):
         value = value.value
@@ -207,7 +208,7 @@ def conformed(value: Any, handle: Handle, title: str = "value") -> jax.Array:
         value = as_array(value, handle.dtype if is_inexact(handle) else None)
     elif not isinstance(value, jax.Array):
         value = np.asarray(value)
-    dtype: Any = handle.dtype
+    dtype: np.dtype | MaybeNone = handle.dtype
     if value.shape != handle.shape:
         if not handle._may_resize():
             raise ValueError(
@@ -227,7 +228,7 @@ def conformed(value: Any, handle: Handle, title: str = "value") -> jax.Array:
     return array if in_place else moved_to(array, handle.sharding)
 
 
-def can_hold(dtype: Any, given: Any) -> bool:
+def can_hold(dtype: np.dtype, given: np.dtype) -> bool:
     """Whether converting from `given` to `dtype` at worst rounds: no fraction or phase is cut."""
     if dtype == given:
         return True
@@ -236,7 +237,7 @@ def can_hold(dtype: Any, given: Any) -> bool:
     return all(map(any, ranks)) and ranks[0].index(True) >= ranks[1].index(True)
 
 
-def moved_to(array: Any, target: jax.Device | Sharding) -> jax.Array:
+def moved_to(array: jax.Array | np.ndarray, target: jax.Device | Sharding) -> jax.Array:
     """`array` on a device or sharding, in its own dtype; itself if it is there already."""
     sharding = checked_sharding(target)
     if isinstance(array, Tracer):
@@ -252,14 +253,14 @@ def moved_to(array: Any, target: jax.Device | Sharding) -> jax.Array:
     return jax.device_put(array, sharding)
 
 
-def checked_sharding(target: Any) -> Sharding:
+def checked_sharding(target: object) -> Sharding:
     """A device or a sharding, as a sharding."""
     if not isinstance(target, jax.Device | Sharding):
         raise TypeError(f"Expected one of jax.devices() or a sharding; got {target!r}.")
     return target if isinstance(target, Sharding) else make_single_device_sharding(target)
 
 
-def remake(cls: Any, array: Any, settings: Mapping[str, Any]) -> Any:
+def remake(cls: type[HandleT], array: ArrayLike, settings: Mapping[str, object]) -> HandleT:
     """A handle of the class `cls` around `array`, with the attributes `settings`."""
     handle = cls.__new__(cls)
     handle._set_up(array)
@@ -268,12 +269,14 @@ def remake(cls: Any, array: Any, settings: Mapping[str, Any]) -> Any:
     return handle
 
 
-def _restore(cls: Any, data: Any, settings: Mapping[str, Any]) -> Any:
+def _restore(
+    cls: type[HandleT], data: jax.Array | np.ndarray, settings: Mapping[str, object]
+) -> HandleT:
     array = from_host(data, data.dtype) if isinstance(data, np.ndarray) else data
     return remake(cls, array, settings)
 
 
-def _entering(array: Any) -> jax.Array:
+def _entering(array: ArrayLike) -> jax.Array:
     if isinstance(array, Handle):
         raise TypeError(
             f"Expected an array; got {array!r}. Use the handle to tie, or its .value to copy."

@@ -3,7 +3,7 @@
 import copy
 import weakref
 from collections.abc import Hashable, Iterable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from fluxlet.core.handles import frames
 from fluxlet.core.handles.frames import Cell, Revision
 from fluxlet.core.handles.handle import Handle, conformed
 from fluxlet.core.handles.locking import LOCK
+from fluxlet.core.types import ArrayLike, Contents, Function
 
 
 class GradientSlot(Cell):
@@ -40,10 +41,14 @@ class Param(Handle):
     """
 
     __slots__ = ("_grad", "_mirrors", "_view")
-    _mirrors: tuple[Any, ...]
-    _view: Any
+    _mirrors: tuple[weakref.ref[Handle], ...]
+    _view: weakref.ref["Transposed"] | None
+    if TYPE_CHECKING:
 
-    def __init__(self, array: Any) -> None:
+        @property
+        def base(self) -> "Param": ...
+
+    def __init__(self, array: ArrayLike) -> None:
         if isinstance(array, int | list | tuple):
             array = jax.tree.map(lambda x: float(x) if type(x) is int else x, array)
         self._set_up(array)
@@ -58,7 +63,7 @@ class Param(Handle):
         """What `fl.backward` has added up since the last `zero_grad`; None if nothing."""
         return frames.read(self._grad)
 
-    def set_grad(self, gradient: Any) -> None:
+    def set_grad(self, gradient: ArrayLike | None) -> None:
         """Replace `.grad` with an array of this Param's shape, or with None."""
         if gradient is not None:
             if not self.trainable:
@@ -84,13 +89,13 @@ class Param(Handle):
     def T(self) -> "Param":
         """A live transposed view, tied to this Param."""
         with LOCK:
-            view = self._view and self._view()
+            view = self._view() if self._view else None
             if view is None:
                 view = Transposed(self)
                 self._view = weakref.ref(view)
             return view
 
-    def _set_up(self, array: Any) -> None:
+    def _set_up(self, array: ArrayLike) -> None:
         super()._set_up(array)
         self._grad = GradientSlot(None)
         self._view = None
@@ -104,7 +109,7 @@ class Param(Handle):
             self.zero_grad()
         super()._set_frozen(frozen)
 
-    def _after_move(self, array: jax.Array) -> dict[Cell, Any]:
+    def _after_move(self, array: jax.Array) -> dict[Cell, Contents]:
         return {self: array, self._grad: None}
 
     def _followers(self) -> Iterable[Handle]:
@@ -140,8 +145,8 @@ class Transposed(Param):
         gradient = self._base.grad
         return None if gradient is None else gradient.T
 
-    def set_grad(self, gradient: Any) -> None:
-        transpose = jnp.transpose if isinstance(gradient, jax.Array) else np.transpose
+    def set_grad(self, gradient: ArrayLike | None) -> None:
+        transpose: Function = jnp.transpose if isinstance(gradient, jax.Array) else np.transpose
         self._base.set_grad(None if gradient is None else transpose(gradient))
 
     def to_device(self, device: jax.Device | Sharding) -> Self:
@@ -151,13 +156,13 @@ class Transposed(Param):
     def __repr__(self) -> str:
         return f"{self._base!r}.T"
 
-    def __copy__(self) -> Any:
+    def __copy__(self) -> Param:  # type: ignore[override]
         return copy.copy(self._base).T
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+    def __deepcopy__(self, memo: dict[int, object]) -> Param:  # type: ignore[override]
         return copy.deepcopy(self._base, memo).T
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return getattr, (self._base, "T")
 
 
@@ -178,7 +183,7 @@ class Buffer(Handle):
 
     __slots__ = ("full_precision",)
 
-    def __init__(self, array: Any, *, full_precision: bool = False) -> None:
+    def __init__(self, array: ArrayLike, *, full_precision: bool = False) -> None:
         super().__init__(array)
         self.full_precision = full_precision
 
@@ -187,7 +192,7 @@ class Buffer(Handle):
         """Always false."""
         return False
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> dict[str, object]:
         return super()._settings() | {"full_precision": self.full_precision}
 
     def _may_resize(self) -> bool:

@@ -5,7 +5,7 @@ import functools
 import numbers
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from fluxlet.core.handles import frames
 from fluxlet.core.handles.handle import Handle, copy_with
 from fluxlet.core.handles.locking import LOCK
 from fluxlet.core.handles.param import Buffer
+from fluxlet.core.types import ArrayLike, Contents, Operand
 
 STREAM = "(next_key)"
 """The entry of a functional state from which `fl.next_key` draws."""
@@ -41,7 +42,7 @@ class RandomStream(Buffer):
         """A key that this stream has not given before."""
         return jax.random.wrap_key_data(self._next_words(), impl="threefry2x32")
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         self._copies += 1
         return copy_with(self, branch(self.value, np.uint32(self._copies)))
 
@@ -51,7 +52,7 @@ class RandomStream(Buffer):
             frames.write({self: state})
         return words
 
-    def _set_up(self, array: Any) -> None:
+    def _set_up(self, array: ArrayLike) -> None:
         super()._set_up(array)
         self.full_precision, self._copies = False, 0
 
@@ -76,13 +77,13 @@ class _ProcessStream(RandomStream):
         return self.bits.random_raw(_WORDS // 2).view(np.uint32)
 
     @_array.setter
-    def _array(self, state: Any) -> None:
+    def _array(self, state: jax.Array) -> None:
         pass
 
     def _stored(self) -> np.ndarray:
         return _TEMPLATE
 
-    def _store(self, array: Any, lent: bool = True) -> None:
+    def _store(self, array: Contents, lent: bool = True) -> None:
         pass
 
     def __repr__(self) -> str:
@@ -144,24 +145,26 @@ def holds_numbers(handle: Handle) -> bool:
     return not (is_key(handle) or isinstance(handle, RandomStream))
 
 
-def advanced(state: Any) -> jax.Array:
+def advanced(state: jax.Array) -> jax.Array:
     """A stream's state after one draw."""
     return jnp.add(state, np.array([0, 0, 0, 1], np.uint32))
 
 
 @jax.jit
-def branch(state: Any, index: Any) -> jax.Array:
+def branch(state: jax.Array, index: Operand) -> jax.Array:
     """The state of a new stream, unrelated to that of `state` and to its other branches."""
     first, second = _scrambled(*state)
     return jnp.stack([*_scrambled(first, second, state[2], index), state[2], np.uint32(0)])
 
 
 @jax.jit
-def _draw(state: Any) -> tuple[jax.Array, jax.Array]:
+def _draw(state: jax.Array) -> tuple[jax.Array, jax.Array]:
     return advanced(state), jnp.stack(_scrambled(*state))
 
 
-def _scrambled(first: Any, second: Any, tweak: Any, count: Any) -> tuple[Any, Any]:
+def _scrambled(
+    first: jax.Array, second: jax.Array, tweak: jax.Array, count: Operand
+) -> tuple[jax.Array, jax.Array]:
     """A Feistel network: different counts give different, unrelated pairs.
 
     It takes the place of `jax.random.fold_in`, whose cipher runs as a loop of its own on CPU.

@@ -1,6 +1,6 @@
 """Naming, in an error, the layer that raised it."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fluxlet.core.model.printing import Printed, layer_title
 from fluxlet.tree import walk
@@ -36,7 +36,7 @@ def blame(error: Exception, module: Printed) -> None:
 
 
 def _first(error: Exception, module: Printed) -> _Origin:
-    args: Any = error.args
+    args = error.args
     plain = type(error) in (ValueError, TypeError) and len(args) == 1 and isinstance(args[0], str)
     return _Origin(layer_title(module), args[0] if plain else None, id(module))
 

@@ -1,7 +1,8 @@
 """Mapping a function over the arrays of a tree."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+
+import jax
 
 from fluxlet.core.arrays import is_array, is_numeric
 from fluxlet.core.handles.handle import Handle, copy_with
@@ -9,14 +10,13 @@ from fluxlet.core.handles.locking import LOCK
 from fluxlet.core.handles.random import holds_numbers
 from fluxlet.core.model.grads import Grads
 from fluxlet.core.model.paths import chief_visits
-from fluxlet.tree import Layout, Visit, counterparts, first_leaves, walk
-
-Predicate = Callable[[Any], bool]
+from fluxlet.core.types import Function
+from fluxlet.tree import Layout, Predicate, Tree, Visit, counterparts, first_leaves, walk
 
 _NO_GRADIENT = object()
 
 
-def fmap(f: Callable[..., Any], tree: Any, *others: Any, leaf: Predicate | None = None) -> Any:
+def fmap(f: Function, tree: Tree, *others: Tree, leaf: Predicate | None = None) -> Tree:
     """A new tree, with `f` applied once to each numeric array of `tree`, bare or in a handle.
 
     Ties, freeze flags and pinned modes carry over. `f` also gets what stands at the same path in
@@ -34,28 +34,26 @@ def fmap(f: Callable[..., Any], tree: Any, *others: Any, leaf: Predicate | None 
     return _map(lambda visit, *values: f(*values), tree, others, leaf)
 
 
-def fmap_with_path(
-    f: Callable[..., Any], tree: Any, *others: Any, leaf: Predicate | None = None
-) -> Any:
+def fmap_with_path(f: Function, tree: Tree, *others: Tree, leaf: Predicate | None = None) -> Tree:
     """`fmap`, calling `f(path, array, ...)`. A tie has the path that `fl.state` gives it."""
     return _map(lambda visit, *values: f(visit.path, *values), tree, others, leaf)
 
 
-def current_values(visits: Sequence[Visit]) -> dict[Handle, Any]:
+def current_values(visits: Sequence[Visit]) -> dict[Handle, jax.Array]:
     """The values of the handles in `visits`, as they all were at one moment."""
     with LOCK:
         return {v.node.base: v.node.base.value for v in visits if isinstance(v.node, Handle)}
 
 
-def map_leaves(convert: Callable[[Visit], Any], visits: Sequence[Visit]) -> Any:
+def map_leaves(convert: Callable[[Visit], Tree], visits: Sequence[Visit]) -> Tree:
     """The tree of `visits`, with `convert(visit)` in place of each distinct leaf.
 
     A handle and its views are converted together: `convert` gives what replaces their base.
     """
     chiefs = {visit.node.base: visit for visit in chief_visits(visits)}
-    bases: dict[Handle, Any] = {}
+    bases: dict[Handle, Tree] = {}
 
-    def replacement(visit: Visit) -> Any:
+    def replacement(visit: Visit) -> Tree:
         if not isinstance(visit.node, Handle):
             return convert(visit)
         base = visit.node.base
@@ -66,13 +64,13 @@ def map_leaves(convert: Callable[[Visit], Any], visits: Sequence[Visit]) -> Any:
     return Layout(visits).build([replacement(visit) for visit in first_leaves(visits)])
 
 
-def _map(f: Callable[..., Any], tree: Any, others: Sequence[Any], leaf: Predicate | None) -> Any:
+def _map(f: Function, tree: Tree, others: Sequence[Tree], leaf: Predicate | None) -> Tree:
     if not (leaf is None or callable(leaf)):
         raise TypeError(f"leaf must be a predicate or None; got {leaf!r}.")
     visits = walk(tree, leaf)
     aligned, current = [_aligned(visits, other) for other in others], current_values(visits)
 
-    def convert(visit: Visit) -> Any:
+    def convert(visit: Visit) -> Tree:
         node, rest = visit.node, [column[visit.index] for column in aligned]
         if any(item is _NO_GRADIENT for item in rest):
             return copy_with(node.base, current[node.base]) if isinstance(node, Handle) else node
@@ -90,7 +88,7 @@ def _map(f: Callable[..., Any], tree: Any, others: Sequence[Any], leaf: Predicat
     return map_leaves(convert, visits)
 
 
-def _aligned(visits: Sequence[Visit], other: Any) -> list[Any]:
+def _aligned(visits: Sequence[Visit], other: Tree) -> list[Tree]:
     if not isinstance(other, Grads) or isinstance(visits[0].node, Grads):
         return counterparts(visits, other)
     nodes = [visit.node if isinstance(visit.node, Handle) else None for visit in visits]
@@ -99,9 +97,9 @@ def _aligned(visits: Sequence[Visit], other: Any) -> list[Any]:
     return [other.get(node, _NO_GRADIENT) for node in nodes]
 
 
-def _unwrapped(x: Any) -> Any:
+def _unwrapped(x: Tree) -> Tree:
     return x.value if isinstance(x, Handle) else x
 
 
-def _oriented(values: list[Any], handle: Handle) -> list[Any]:
+def _oriented(values: list[Tree], handle: Handle) -> list[Tree]:
     return values if handle is handle.base else [getattr(value, "T", value) for value in values]

@@ -2,22 +2,26 @@
 
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 
 from fluxlet.core.arrays import is_array, type_text
 from fluxlet.core.handles.param import Param
 from fluxlet.core.model.paths import Names
+from fluxlet.tree import Key, Tree
 from fluxlet.tree.nodes import Parts, register_splitter
+
+Gradient: TypeAlias = jax.Array | Any
+"""An array, unless a map over the Grads has put something else in its place."""
 
 
 class Index:
     """Which Params a `Grads` is for, and what they are called in `tree`."""
 
-    def __init__(self, paths: Sequence[str], params: Sequence[Param], tree: Any = None) -> None:
+    def __init__(self, paths: Sequence[str], params: Sequence[Param], tree: Tree = None) -> None:
         self.paths, self.params, self.tree = tuple(paths), tuple(params), tree
-        self.positions: dict[Any, int] = {
+        self.positions: dict[object, int] = {
             key: position for keys in (paths, params) for position, key in enumerate(keys)
         }
 
@@ -32,18 +36,18 @@ class Index:
         return hash(self.params)
 
 
-class Grads(Mapping[Any, Any]):
+class Grads(Mapping[Any, Gradient]):
     """One gradient for each Param that trains, indexed by the Param or by any of its paths.
 
     It iterates over paths, and `params` lists the Params in the same order. It is a tree, for
     `fl.fmap` and for JAX. `Grads({param: array})` makes one by hand.
     """
 
-    def __init__(self, gradients: Mapping[Param, Any]) -> None:
+    def __init__(self, gradients: Mapping[Param, Gradient]) -> None:
         for param in gradients:
             if not isinstance(param, Param):
                 raise TypeError(f"The keys of Grads must be Params; got {type(param).__name__}.")
-        bases: list[Any] = [param.base for param in gradients]
+        bases = [param.base for param in gradients]
         if len(set(bases)) < len(bases):
             raise ValueError("A Param and its view are one Param; give it one gradient.")
         self._index = Index([str(position) for position in range(len(bases))], bases)
@@ -54,7 +58,7 @@ class Grads(Mapping[Any, Any]):
         """The Params that have a gradient here."""
         return self._index.params
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> Gradient:
         index = self._index
         if isinstance(key, str) and key in index.positions:
             return self._values[index.positions[key]]
@@ -76,7 +80,7 @@ class Grads(Mapping[Any, Any]):
         return f"Grads({', '.join(f'{p}={text}' for p, text in zip(self, texts, strict=True))})"
 
 
-def indexed_grads(index: Index, values: Iterable[Any]) -> Grads:
+def indexed_grads(index: Index, values: Iterable[Gradient]) -> Grads:
     grads = Grads.__new__(Grads)
     grads._index, grads._values = index, tuple(values)
     return grads
@@ -88,7 +92,7 @@ def _split(grads: Grads) -> Parts:
     return Parts(index.paths, grads._values, build, [index, index.params])
 
 
-def _flatten_with_keys(grads: Grads) -> tuple[list[tuple[Any, Any]], Index]:
+def _flatten_with_keys(grads: Grads) -> tuple[list[tuple[Key, Gradient]], Index]:
     return list(zip(map(jax.tree_util.DictKey, grads), grads._values, strict=True)), grads._index
 
 

@@ -1,8 +1,8 @@
 """Training and testing modes, and freezing: the flags that can be set on a subtree."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TypedDict
 
 import numpy as np
 
@@ -11,9 +11,14 @@ from fluxlet.core.handles.locking import atomic
 from fluxlet.core.handles.param import Param
 from fluxlet.core.model.module import Module, automatic_mode, modules
 from fluxlet.core.model.paths import Names
-from fluxlet.tree import walk
+from fluxlet.tree import Tree, TreeT, walk
 
-Tree = TypeVar("Tree")
+
+class Flags(TypedDict):
+    """The paths of a tree's frozen handles, and its pinned modes by path."""
+
+    frozen: list[str]
+    modes: dict[str, bool]
 
 
 @contextmanager
@@ -26,13 +31,13 @@ def mode(training: bool) -> Iterator[None]:
         automatic_mode.reset(token)
 
 
-def checked_training(training: Any) -> bool:
+def checked_training(training: object) -> bool:
     if not isinstance(training, bool | np.bool_):
         raise TypeError(f"training must be True or False; got {training!r}.")
     return bool(training)
 
 
-def trainmode(tree: Tree, mode: bool | str | None = True) -> Tree:
+def trainmode(tree: TreeT, mode: bool | str | None = True) -> TreeT:
     """Pin every Module in `tree` to train mode, in place, and return `tree`.
 
     `False` pins test mode. `"auto"` or `None` restores the default: training inside a gradient
@@ -41,7 +46,7 @@ def trainmode(tree: Tree, mode: bool | str | None = True) -> Tree:
     return _pin_all(tree, _checked_mode(mode))
 
 
-def testmode(tree: Tree, mode: bool | str | None = True) -> Tree:  # noqa: PT028
+def testmode(tree: TreeT, mode: bool | str | None = True) -> TreeT:  # noqa: PT028
     """Pin every Module in `tree` to test mode, in place, and return `tree`.
 
     `False` pins train mode, and `"auto"` or `None` restores the default.
@@ -60,7 +65,7 @@ def testmode(tree: Tree, mode: bool | str | None = True) -> Tree:  # noqa: PT028
 testmode.__test__ = False  # type: ignore[attr-defined]  # Or pytest collects it where imported.
 
 
-def freeze(tree: Tree) -> Tree:
+def freeze(tree: TreeT) -> TreeT:
     """Stop training every Param in `tree`, in place, and return `tree`.
 
     Its normalisation layers then use and keep their running statistics, unless pinned to train
@@ -69,7 +74,7 @@ def freeze(tree: Tree) -> Tree:
     return _freeze_all(tree, True)
 
 
-def unfreeze(tree: Tree) -> Tree:
+def unfreeze(tree: TreeT) -> TreeT:
     """Train every Param in `tree` again, and return `tree`."""
     return _freeze_all(tree, False)
 
@@ -83,14 +88,14 @@ def uses_batch_statistics(layer: Module) -> bool:
     return not (deciding and all(handle.frozen for handle in deciding))
 
 
-def flags(tree: Any) -> dict[str, Any]:
+def flags(tree: Tree) -> Flags:
     """The paths of the frozen handles in `tree`, and its pinned modes, as plain data."""
     pinned = {path: m._pinned for path, m in modules(tree).items() if m._pinned is not None}
     frozen = [path for path, handle in Names(tree).handles.items() if handle.frozen]
     return {"frozen": frozen, "modes": pinned}
 
 
-def load_flags(tree: Any, saved: Mapping[str, Any]) -> None:
+def load_flags(tree: Tree, saved: Flags) -> None:
     """Make `flags(tree)` equal `saved`; or raise, and change nothing."""
     names, layers, modes = Names(tree), modules(tree), saved["modes"]
     found = {path: names.find(path) for path in saved["frozen"]}
@@ -106,7 +111,7 @@ def load_flags(tree: Any, saved: Mapping[str, Any]) -> None:
             _pin(layer, pins[path])
 
 
-def _checked_mode(mode: Any) -> bool | None:
+def _checked_mode(mode: object) -> bool | None:
     if isinstance(mode, bool | np.bool_):
         return bool(mode)
     if mode is None or (isinstance(mode, str) and mode == "auto"):
@@ -114,7 +119,7 @@ def _checked_mode(mode: Any) -> bool | None:
     raise ValueError(f'A mode is True, False, "auto" or None; got {mode!r}.')
 
 
-def _pin_all(tree: Tree, training: bool | None) -> Tree:
+def _pin_all(tree: TreeT, training: bool | None) -> TreeT:
     for visit in walk(tree):
         if isinstance(visit.node, Module):
             _pin(visit.node, training)
@@ -128,7 +133,7 @@ def _pin(module: Module, training: bool | None) -> None:
         vars(module)["_pinned"] = training
 
 
-def _freeze_all(tree: Tree, frozen: bool) -> Tree:
+def _freeze_all(tree: TreeT, frozen: bool) -> TreeT:
     if isinstance(tree, Iterator):
         raise TypeError("Expected a tree; got an iterator. Make a list of it first.")
     found: list[Handle] = handles(tree)

@@ -5,20 +5,21 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from fluxlet.core.arrays import is_array
 from fluxlet.core.handles import frames
 from fluxlet.core.handles.handle import Handle
 from fluxlet.core.model.error_paths import blame
 from fluxlet.core.model.printing import Printed
-from fluxlet.tree import walk
+from fluxlet.core.types import Function
+from fluxlet.tree import Tree, walk
 from fluxlet.tree.nodes import register_splitter, split_object
 from fluxlet.tree.traversal import by_path
 
 automatic_mode = contextvars.ContextVar("training", default=False)
 
-Observer = Callable[["Module", Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+Observer = Callable[["Module", Function, tuple[object, ...], dict[str, object]], Tree]
 observer = contextvars.ContextVar[Observer | None]("observer", default=None)
 """Makes every call of a Module in its place, while shapes are being worked out."""
 
@@ -61,7 +62,7 @@ class Module(Printed):
 
     else:
 
-        def __getattr__(self, name: str) -> Any:
+        def __getattr__(self, name: str) -> object:
             try:
                 return object.__getattribute__(self, name)
             except AttributeError as error:
@@ -69,7 +70,7 @@ class Module(Printed):
                     error.args = (f"{error}. Use {_FROM_PYTORCH[name]}.",)
                 raise
 
-        def __setattr__(self, name: str, value: Any) -> None:
+        def __setattr__(self, name: str, value: object) -> None:
             old = vars(self).get(name)
             if isinstance(old, Handle) and is_array(value):
                 raise TypeError(
@@ -79,7 +80,7 @@ class Module(Printed):
                 )
             super().__setattr__(name, value)
 
-    def __init_subclass__(cls, **options: Any) -> None:
+    def __init_subclass__(cls, **options: object) -> None:
         super().__init_subclass__(**options)
         if "__call__" in vars(cls):
             cls.__call__ = supervised(vars(cls)["__call__"])  # type: ignore[method-assign]
@@ -93,7 +94,7 @@ class Module(Printed):
         return automatic_mode.get() if self._pinned is None else self._pinned
 
     @training.setter
-    def training(self, value: Any) -> None:
+    def training(self, value: object) -> None:
         raise AttributeError("To set the mode, use fl.trainmode(model) or fl.testmode(model).")
 
     def trainable(self) -> Iterable[str] | None:
@@ -101,7 +102,7 @@ class Module(Printed):
         return None
 
     @property
-    def __jax_array__(self) -> Any:
+    def __jax_array__(self) -> NoReturn:
         # JAX asks for this when it is given a Module, and would reword a TypeError.
         raise ValueError(
             f"This {type(self).__name__} is not an array, and JAX cannot see inside it. Use "
@@ -120,12 +121,12 @@ class Module(Printed):
         raise NotImplementedError
 
 
-def modules(tree: Any) -> dict[str, Module]:
+def modules(tree: Tree) -> dict[str, Module]:
     """The Modules of `tree` by path, parents first. The root's path is the empty string."""
     return by_path(visit for visit in walk(tree) if visit.first and isinstance(visit.node, Module))
 
 
-def is_reference(x: Any) -> bool:
+def is_reference(x: object) -> bool:
     """Whether transforms pass `x` as itself, rather than taking it apart."""
     return isinstance(x, Module | Handle)
 
@@ -154,7 +155,7 @@ def is_unsized(x: object) -> bool:
     return isinstance(x, Module) and x._unsized
 
 
-def size_from(layer: Module, /, *args: Any, **kwargs: Any) -> None:
+def size_from(layer: Module, /, *args: object, **kwargs: object) -> None:
     """Make the weights that `layer` deferred, to suit these arguments of its `__call__`."""
     layer._size_from(*args, **kwargs)
     vars(layer).pop("_unsized", None)
@@ -166,7 +167,7 @@ def unsized_error(subject: str) -> ValueError:
     )
 
 
-def _refuse_forward(self: Module, *args: Any, **kwargs: Any) -> Any:
+def _refuse_forward(self: Module, *args: object, **kwargs: object) -> NoReturn:
     raise TypeError(f"{type(self).__name__} is not callable: rename its `forward` to `__call__`.")
 
 
@@ -179,11 +180,11 @@ def _trainable_names(module: Module) -> Iterable[str] | None:
     return module.trainable()
 
 
-def supervised(call: Callable[..., Any]) -> Callable[..., Any]:
+def supervised(call: Function) -> Function:
     """A method that counts as a call of its Module: it is watched, and its errors get a path."""
 
     @functools.wraps(call)
-    def supervised_call(self: Module, /, *args: Any, **kwargs: Any) -> Any:
+    def supervised_call(self: Module, /, *args: object, **kwargs: object) -> Tree:
         frames.depends_on(self)
         try:
             if observe := observer.get():

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, overload
+from typing import overload
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,8 @@ from fluxlet.core.handles.param import Param
 from fluxlet.core.model.fmap import current_values, map_leaves
 from fluxlet.core.model.module import Module
 from fluxlet.core.model.paths import check_sized, chief_visits
-from fluxlet.tree import Visit, walk
+from fluxlet.core.types import ArrayLike, Shape
+from fluxlet.tree import Tree, TreeT, Visit, walk
 from fluxlet.tree.nodes import Parts, register_splitter, split_trainable
 
 
@@ -47,7 +48,7 @@ class Params(Sequence[Param]):
         same_kind = isinstance(other, Params | list | tuple)
         return same_kind and list(map(id, self)) == list(map(id, other))  # type: ignore[call-overload]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Params, (self.paths, self._members)
 
     def items(self) -> Iterator[tuple[str, Param]]:
@@ -61,7 +62,7 @@ class Params(Sequence[Param]):
 register_splitter(Params, lambda x: Parts(x.paths, x._members, _params_builder(x.paths)))
 
 
-def params(*trees: Any) -> Params:
+def params(*trees: Tree) -> Params:
     """Each Param under the trainable children of `trees` once, in order, frozen ones included.
 
     ```pycon
@@ -81,7 +82,7 @@ def params(*trees: Any) -> Params:
     return found
 
 
-def trainable_visits(tree: Any) -> list[Visit]:
+def trainable_visits(tree: Tree) -> list[Visit]:
     """The walk over the parts of `tree` that may train."""
     visits = walk(tree, splitter=split_trainable)
     check_sized(visits)
@@ -108,7 +109,7 @@ def under_modules(visits: Sequence[Visit]) -> list[bool]:
     return inside
 
 
-def load_params(tree: Any, arrays: Iterable[Any]) -> Any:
+def load_params(tree: TreeT, arrays: Iterable[ArrayLike]) -> TreeT:
     """Give `fl.params(tree)` these arrays, by position, and return `tree`.
 
     A wrong count or shape raises, and changes nothing.
@@ -127,7 +128,7 @@ def load_params(tree: Any, arrays: Iterable[Any]) -> Any:
     return tree
 
 
-def destructure(tree: Any) -> tuple[jax.Array, Callable[[Any], Any]]:
+def destructure(tree: Tree) -> tuple[jax.Array, Callable[[ArrayLike], Tree]]:
     """All that trains in `tree` as one vector, and a function from such a vector to a new tree.
 
     Ties appear once, and frozen Params not at all. Both directions are differentiable.
@@ -140,7 +141,7 @@ def destructure(tree: Any) -> tuple[jax.Array, Callable[[Any], Any]]:
     ```
     """
     reachable = trainable_visits(tree)
-    members: list[Any] = [param for param in params_among(reachable) if param.trainable]
+    members: list[ArrayLike] = [param for param in params_among(reachable) if param.trainable]
     members += [visit.node for visit in loose_arrays(reachable)]
     arrays = [as_array(member) for member in members]
     ends = list(itertools.accumulate(array.size for array in arrays))
@@ -154,7 +155,7 @@ def destructure(tree: Any) -> tuple[jax.Array, Callable[[Any], Any]]:
     visits = walk(tree)
     kept = current_values(visits)
 
-    def rebuild(vector: Any) -> Any:
+    def rebuild(vector: ArrayLike) -> Tree:
         if np.shape(vector) != (length,):
             raise ValueError(f"Expected a vector of length {length}; got {np.shape(vector)}.")
         flat = vector if isinstance(vector, jax.Array) else as_array(np.array(vector), dtype)
@@ -163,7 +164,12 @@ def destructure(tree: Any) -> tuple[jax.Array, Callable[[Any], Any]]:
     return vector, rebuild
 
 
-def _refilled(node: Any, flat: jax.Array, slots: dict[int, Any], kept: dict[Handle, Any]) -> Any:
+def _refilled(
+    node: Tree,
+    flat: jax.Array,
+    slots: dict[int, tuple[slice, Shape, np.dtype]],
+    kept: dict[Handle, jax.Array],
+) -> Tree:
     node = node.base if isinstance(node, Handle) else node
     if id(node) in slots:
         span, shape, dtype = slots[id(node)]
@@ -174,5 +180,5 @@ def _refilled(node: Any, flat: jax.Array, slots: dict[int, Any], kept: dict[Hand
     return copy_with(node, value) if isinstance(node, Handle) else value
 
 
-def _params_builder(paths: Sequence[str]) -> Callable[[Sequence[Any]], Params]:
+def _params_builder(paths: Sequence[str]) -> Callable[[Sequence[Param]], Params]:
     return lambda members: Params(paths, members)

@@ -1,12 +1,11 @@
 """The handles of a tree, and every path by which each can be named."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from fluxlet.core.handles.handle import Handle, handles
 from fluxlet.core.handles.random import RandomStream
 from fluxlet.core.model.module import is_unsized, unsized_error
-from fluxlet.tree import Visit, walk
+from fluxlet.tree import Tree, Visit, walk
 from fluxlet.tree.traversal import by_path
 
 
@@ -19,7 +18,7 @@ class Names:
         aliases: For each handle or subtree that is reached again, the later path and the first.
     """
 
-    def __init__(self, tree: Any) -> None:
+    def __init__(self, tree: Tree) -> None:
         visits = walk(tree)
         check_sized(visits)
         self._all = by_path(v for v in visits if v.first and isinstance(v.node, Handle))
@@ -41,7 +40,7 @@ class Names:
         return self._all.get(known)
 
 
-def sliced_handles(tree: Any) -> list[Handle]:
+def sliced_handles(tree: Tree) -> list[Handle]:
     """The handles that a scan or a vmap over `tree` slices: all but the random streams."""
     return [handle for handle in handles(tree) if not isinstance(handle, RandomStream)]
 

@@ -4,13 +4,12 @@ import functools
 import inspect
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from fluxlet.core.arrays import is_array, type_text
 from fluxlet.core.handles.handle import Handle, handles
 from fluxlet.core.handles.param import Param
 from fluxlet.core.handles.random import holds_numbers
-from fluxlet.tree import isleaf, walk
+from fluxlet.tree import Tree, isleaf, walk
 from fluxlet.tree.nodes import split, split_trainable
 
 _INDENT = "  "
@@ -34,7 +33,7 @@ class Printed:
         """Hook: the call that built this layer, if it prints on one line."""
         return None
 
-    def _parts(self) -> list[tuple[str | None, Any]] | None:
+    def _parts(self) -> list[tuple[str | None, Tree]] | None:
         """Hook: the arguments of a container with their keywords, if it prints as those."""
         return None
 
@@ -43,7 +42,7 @@ class Printed:
         raise NotImplementedError
 
 
-def tree_text(tree: Any) -> str:
+def tree_text(tree: Tree) -> str:
     """`tree` with one layer a line, each with its counts, and then the totals."""
     try:
         printer = _Printer(tree)
@@ -63,7 +62,7 @@ def layer_title(layer: Printed) -> str:
     return layer._describe() or type(layer).__name__
 
 
-def call_text(layer: Any, /, *args: Any, **keywords: Any) -> str:
+def call_text(layer: object, /, *args: object, **keywords: object) -> str:
     """The code that builds `layer` from these arguments, without those left at their defaults."""
     parameters = _parameters(type(layer))  # type: ignore[arg-type]
     words = [value_text(arg) for arg in args]
@@ -78,7 +77,7 @@ def call_text(layer: Any, /, *args: Any, **keywords: Any) -> str:
     return f"{type(layer).__name__}({', '.join(words)})"
 
 
-def value_text(value: Any) -> str:
+def value_text(value: Tree) -> str:
     """A short text for an argument or attribute."""
     if value is ...:
         return "..."
@@ -98,13 +97,13 @@ def value_text(value: Any) -> str:
     return text if len(text) <= _LONGEST_VALUE else text[: _LONGEST_VALUE - 3] + "..."
 
 
-def totals_text(tree: Any) -> str:
+def totals_text(tree: Tree) -> str:
     """The arrays, numbers and bytes of `tree`, with ties counted once."""
     return _Printer(tree).totals(tree)
 
 
 class _Printer:
-    def __init__(self, tree: Any) -> None:
+    def __init__(self, tree: Tree) -> None:
         found = (visit.node for visit in walk(tree, splitter=split_trainable))
         self.trainable = {node.base for node in found if isinstance(node, Param)}
         self.printed: set[int] = set()
@@ -116,7 +115,7 @@ class _Printer:
             ):
                 self.holding.add(id(visit.parent.node))
 
-    def lines(self, node: Any, label: str, depth: int) -> Iterator[tuple[str, str]]:
+    def lines(self, node: Tree, label: str, depth: int) -> Iterator[tuple[str, str]]:
         """The code and the remark of each line that shows `node`."""
         start = _INDENT * depth + label
         opening, parts, closing = self._contents(node)
@@ -131,7 +130,7 @@ class _Printer:
                 yield from self.lines(part, part_label, depth + 1)
             yield f"{_INDENT * depth}{closing},", ""
 
-    def totals(self, tree: Any) -> str:
+    def totals(self, tree: Tree) -> str:
         counted = [handle for handle in handles(tree) if holds_numbers(handle)]
         groups = {kind: [h for h in counted if self._kind(h) == kind] for kind in _KINDS}
         words = [
@@ -143,7 +142,7 @@ class _Printer:
         size = _bytes_text(sum(handle.nbytes for handle in counted))
         return f"Total: {'; '.join(words)}{', ' if len(words) == 1 else '; '}{size}" * bool(words)
 
-    def _contents(self, node: Any) -> tuple[str, list[tuple[str, Any]], str]:
+    def _contents(self, node: Tree) -> tuple[str, list[tuple[str, Tree]], str]:
         """How `node` opens and closes, and the labelled parts between; none if it takes a line."""
         name = type(node).__name__
         if isinstance(node, Printed):
@@ -165,7 +164,7 @@ class _Printer:
             return f"{name}(", [(f"{key}=", part) for key, part in pairs], ")"
         return f"{name}({', '.join(f'{key}={value_text(part)}' for key, part in pairs)})", [], ""
 
-    def _remark(self, node: Any, held: Iterable[Handle]) -> str:
+    def _remark(self, node: Tree, held: Iterable[Handle]) -> str:
         sizes: Counter[str] = Counter()
         for handle in filter(holds_numbers, held):
             sizes["tied" if handle in self.counted else self._kind(handle)] += handle.size
@@ -203,10 +202,10 @@ def _bytes_text(size: int) -> str:
     return _count(size, "byte")
 
 
-def _is_default(value: Any, default: Any) -> bool:
+def _is_default(value: object, default: object) -> bool:
     return value is default or (isinstance(value, int | float | str | tuple) and value == default)
 
 
 @functools.lru_cache(maxsize=1024)
-def _parameters(cls: Any) -> dict[str, inspect.Parameter]:
+def _parameters(cls: type[object]) -> dict[str, inspect.Parameter]:
     return dict(list(inspect.signature(cls.__init__).parameters.items())[1:])

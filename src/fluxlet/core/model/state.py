@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +11,11 @@ from fluxlet.core.handles.handle import Handle, assign, can_hold
 from fluxlet.core.handles.locking import LOCK
 from fluxlet.core.handles.random import STREAM, RandomStream
 from fluxlet.core.model.paths import Names
+from fluxlet.core.types import ArrayLike, Shaped
+from fluxlet.tree import Tree, TreeT
 
 
-def state(tree: Any) -> dict[str, jax.Array]:
+def state(tree: Tree) -> dict[str, jax.Array]:
     """The Params, Buffers and random state of `tree` by path, as they all were at one moment.
 
     A tie appears once, under its first path.
@@ -24,7 +25,7 @@ def state(tree: Any) -> dict[str, jax.Array]:
         return {path: handle.value for path, handle in named.items()}
 
 
-def load_state(tree: Any, mapping: Mapping[str, Any], strict: bool = True) -> Any:
+def load_state(tree: TreeT, mapping: Mapping[str, ArrayLike], strict: bool = True) -> TreeT:
     """Fill `tree` in place from what `fl.state` gave, and return it.
 
     Any one name of a tie fills it; if several are given, they must agree. An error lists each
@@ -71,7 +72,7 @@ class Match:
         )
 
 
-def match_state(tree: Any, mapping: Mapping[str, Any]) -> Match:
+def match_state(tree: Tree, mapping: Mapping[str, Shaped]) -> Match:
     """Line `mapping` up with `tree`, looking only at the shapes and dtypes of its values."""
     names, match, named = Names(tree), Match(), set()
     for name, value in mapping.items():
@@ -92,7 +93,7 @@ def match_state(tree: Any, mapping: Mapping[str, Any]) -> Match:
     return match
 
 
-def _misfit(handle: Handle, value: Any) -> str | None:
+def _misfit(handle: Handle, value: Shaped) -> str | None:
     # An empty Buffer is a placeholder for state whose size is not known yet.
     if handle._may_resize() and handle.size == 0:
         return None
@@ -103,14 +104,16 @@ def _misfit(handle: Handle, value: Any) -> str | None:
     return None
 
 
-def _with_shape(value: Any) -> Any:
+def _with_shape(value: ArrayLike) -> jax.Array | np.ndarray:
     if isinstance(value, Handle):
         return value.value
     return value if isinstance(value, jax.Array) else np.asarray(value)
 
 
-def _check_tie(names: list[tuple[str, Handle]], arrays: Mapping[str, Any]) -> None:
-    def upright(name: str, handle: Handle) -> Any:
+def _check_tie(
+    names: list[tuple[str, Handle]], arrays: Mapping[str, jax.Array | np.ndarray]
+) -> None:
+    def upright(name: str, handle: Handle) -> jax.Array | np.ndarray:
         return arrays[name] if handle is handle.base else arrays[name].T
 
     for other in names[1:]:

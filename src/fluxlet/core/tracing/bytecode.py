@@ -6,7 +6,6 @@ import itertools
 import sys
 from collections.abc import Iterator
 from types import CodeType, FunctionType
-from typing import Any
 
 # Any other installed package is looked into, since it may be the user's own.
 _LIBRARIES = sys.stdlib_module_names.union(
@@ -17,12 +16,12 @@ _OURS = __name__.partition(".")[0]
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 
 
-def is_library(module_name: Any) -> bool:
+def is_library(module_name: str | None) -> bool:
     """Whether a module is one of those whose innards never hold a user's model or settings."""
     return str(module_name).partition(".")[0] in _LIBRARIES
 
 
-def is_users(module_name: Any) -> bool:
+def is_users(module_name: str | None) -> bool:
     """Whether a module is neither a library's nor Fluxlet's own."""
     return not is_library(module_name) and str(module_name).partition(".")[0] != _OURS
 
@@ -64,7 +63,7 @@ def names_in(code: CodeType) -> frozenset[str]:
 
 
 @functools.lru_cache(maxsize=4096)
-def with_methods(cls: Any, names: frozenset[str]) -> frozenset[str]:
+def with_methods(cls: type, names: frozenset[str]) -> frozenset[str]:
     """`names`, and all that is mentioned by the methods of `cls` that they lead to."""
     found, pending = set(), [*names, "__call__"]
     classes = users_classes(cls)
@@ -76,7 +75,7 @@ def with_methods(cls: Any, names: frozenset[str]) -> frozenset[str]:
     return frozenset(found)
 
 
-def function_in(member: Any) -> FunctionType | None:
+def function_in(member: object) -> FunctionType | None:
     """The innermost plain function of a method, property or decorated function."""
     if isinstance(member, property):
         return function_in(member.fget)

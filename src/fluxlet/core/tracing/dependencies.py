@@ -9,9 +9,9 @@ import collections
 import functools
 import random
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable, Mapping
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from jax.core import Tracer
@@ -23,6 +23,7 @@ from fluxlet.core.handles.param import Param
 from fluxlet.core.model.module import Module, is_reference
 from fluxlet.core.tracing import bytecode
 from fluxlet.core.tracing.snapshot import Snapshot
+from fluxlet.tree import Key, Tree
 from fluxlet.tree.nodes import Parts, isleaf, slot_names, split
 from fluxlet.tree.traversal import SCALARS
 
@@ -37,7 +38,16 @@ _COMPARED_BYTES = 1 << 16
 _ABSENT = object()
 _NO_NAMES: frozenset[str] = frozenset()
 
-Children = Iterable[tuple[Any, Any]]
+Token: TypeAlias = tuple[Any, ...]
+"""A hashable summary of one object: its class, then its value, its identity or its keys."""
+
+Origin: TypeAlias = tuple[int, Key]
+"""The position of the object that led to this one, or -1, and the key under which it did."""
+
+Children: TypeAlias = Iterable[tuple[Key, object]]
+
+_Pending: TypeAlias = tuple[object, int, Key, frozenset[str], bool]
+"""An object, its origin, the attributes to look up in it, and whether a Module holds it."""
 
 
 class Same:
@@ -45,7 +55,7 @@ class Same:
 
     __slots__ = ("target",)
 
-    def __init__(self, target: Any) -> None:
+    def __init__(self, target: object) -> None:
         self.target = target
 
     def __eq__(self, other: object) -> bool:
@@ -55,9 +65,9 @@ class Same:
         return id(self.target)
 
 
-def token_of(x: Any) -> Hashable:
+def token_of(x: object) -> Token:
     """A key for a leaf: its value if it has an immutable one, and otherwise its identity."""
-    cls: Any = type(x)
+    cls = type(x)
     if cls is float:
         return cls, repr(x)  # NaN equals itself here, and -0.0 does not equal 0.0.
     if cls in SCALARS:
@@ -84,21 +94,21 @@ class Watch:
     """
 
     def __init__(self) -> None:
-        self.tokens: list[Any] = []
-        self.members: list[Any] = []
-        self.traced: dict[int, Any] = {}
-        self.generators: dict[int, Any] = {}
+        self.tokens: list[Token] = []
+        self.members: list[Cell | Module] = []
+        self.traced: dict[int, object] = {}
+        self.generators: dict[int, object] = {}
         self.random_modules: set[ModuleType] = set()
         self.snapshot = Snapshot()
-        self.origins: list[tuple[int, Any]] = []
+        self.origins: list[Origin] = []
         self._in_module: list[bool] = []
         self._positions: dict[int, int] = {}
-        self._alive: list[Any] = []
+        self._alive: list[object] = []
         self._looked_up: dict[int, frozenset[str]] = {}
-        self._holders: dict[int, Any] = {}
+        self._holders: dict[int, object] = {}
         self._attributes_read: set[str] = set()
 
-    def add(self, label: str, root: Any, *, exchangeable: bool = False) -> None:
+    def add(self, label: str, root: object, *, exchangeable: bool = False) -> None:
         """Record `root`. If it is `exchangeable`, other handles in its places give equal tokens."""
         self._follow([(root, -1, label, _NO_NAMES, False)], exchangeable)
 
@@ -115,12 +125,12 @@ class Watch:
                 position = self._positions[id(holder)]
                 self._follow([(x, position, key, inner, False) for key, x in children], False)
 
-    def add_attribute(self, holder: Any, name: str) -> None:
+    def add_attribute(self, holder: object, name: str) -> None:
         """Record whatever the attribute `name` of `holder` is."""
         value = self.snapshot.get(functools.partial(getattr, holder, name, _ABSENT))
         self.add(f"{type(holder).__name__}.{name}", value)
 
-    def add_token(self, label: str, token: Any) -> None:
+    def add_token(self, label: str, token: Token) -> None:
         self.origins.append((-1, label))
         self._in_module.append(False)
         self.tokens.append(token)
@@ -132,18 +142,18 @@ class Watch:
                 "would be compiled in as constants. Draw with jax.random and fl.next_key() instead."
             )
 
-    def has(self, x: Any) -> bool:
+    def has(self, x: object) -> bool:
         return id(x) in self._positions
 
-    def position(self, x: Any) -> int | None:
+    def position(self, x: object) -> int | None:
         return self._positions.get(id(x))
 
-    def module_tokens(self) -> list[Any]:
+    def module_tokens(self) -> list[Token]:
         """The tokens of Modules and their attributes, wherever in the list those come."""
         pairs = zip(self.tokens, self._in_module, strict=True)
         return [token for token, inside in pairs if inside and token[0] != "again"]
 
-    def _follow(self, pending: list[Any], exchangeable: bool) -> None:
+    def _follow(self, pending: list[_Pending], exchangeable: bool) -> None:
         while pending:
             x, parent, key, names, in_module = pending.pop()
             position = len(self.tokens)
@@ -156,7 +166,7 @@ class Watch:
             pending += [(child, position, key, names, in_module) for key, child in children][::-1]
 
     def _record(
-        self, x: Any, position: int, names: frozenset[str], exchangeable: bool
+        self, x: object, position: int, names: frozenset[str], exchangeable: bool
     ) -> tuple[Children, frozenset[str], bool]:
         """Append the token of `x`. Gives its children, their names, and if a Module holds them."""
         in_module = self._in_module[position]
@@ -179,7 +189,7 @@ class Watch:
             return [*zip(parts.keys, parts.values, strict=True), *rest, *methods], names, in_module
         return *self._record_leaf(x, position, names), False
 
-    def _record_cell(self, cell: Any, exchangeable: bool) -> Children:
+    def _record_cell(self, cell: Cell, exchangeable: bool) -> Children:
         if isinstance(cell, Handle) and cell.base is not cell:
             self.tokens.append((type(cell), "view"))
             return [("T", cell.base)]
@@ -189,7 +199,7 @@ class Watch:
         self.members += (cell, cell._grad) if isinstance(cell, Param) else (cell,)
         return ()
 
-    def _watch_node(self, x: Any, parts: Parts) -> None:
+    def _watch_node(self, x: Tree, parts: Parts) -> None:
         keys = parts.keys if isinstance(parts.keys, range) else tuple(parts.keys)
         self.tokens.append((type(x), keys, len(parts.rest)))
         contents = x.data if isinstance(x, collections.UserDict) else x
@@ -204,7 +214,7 @@ class Watch:
                 self.snapshot.get(functools.partial(getattr, x, name, _ABSENT))
 
     def _record_leaf(
-        self, x: Any, position: int, names: frozenset[str]
+        self, x: object, position: int, names: frozenset[str]
     ) -> tuple[Children, frozenset[str]]:
         if isinstance(x, FunctionType):
             self.tokens.append((FunctionType, Same(x.__code__)))
@@ -240,7 +250,8 @@ class Watch:
         home = f.__globals__.get("__name__")
         if bytecode.is_library(home):
             return [("wrapped", vars(f)["__wrapped__"])] if "__wrapped__" in vars(f) else []
-        captured = [("defaults", f.__defaults__), ("defaults", f.__kwdefaults__)]
+        captured: list[tuple[Key, object]] = [("defaults", f.__defaults__)]
+        captured.append(("defaults", f.__kwdefaults__))
         for name, cell in zip(f.__code__.co_freevars, f.__closure__ or (), strict=True):
             try:
                 value = self.snapshot.get(functools.partial(getattr, cell, "cell_contents"))
@@ -255,7 +266,9 @@ class Watch:
                 self.random_modules.add(np.random)
         return captured
 
-    def _named_attributes(self, x: Any, names: frozenset[str]) -> tuple[Children, frozenset[str]]:
+    def _named_attributes(
+        self, x: object, names: frozenset[str]
+    ) -> tuple[Children, frozenset[str]]:
         """Those attributes of a user's object, class or module that the code so far has named."""
         if isinstance(x, ModuleType):
             holders = [vars(x)] if bytecode.is_users(x.__name__) else []
@@ -274,10 +287,10 @@ class Watch:
         return [entry for entries in found for entry in entries], names
 
     def _instance_attributes(
-        self, x: Any, names: frozenset[str]
+        self, x: Tree, names: frozenset[str]
     ) -> tuple[Children, frozenset[str]]:
         fresh = self._fresh(x, names)
-        entries: list[tuple[Any, Any]] = [("class", type(x))] if fresh else []
+        entries: list[tuple[Key, object]] = [("class", type(x))] if fresh else []
         if isleaf(x):
             own = getattr(x, "__dict__", {})
             if id(x) not in self._holders:
@@ -288,7 +301,7 @@ class Watch:
                 entries.append((name, self.snapshot.get(functools.partial(getattr, x, name, None))))
         return entries, names
 
-    def _fresh(self, x: Any, names: frozenset[str]) -> list[str]:
+    def _fresh(self, x: object, names: frozenset[str]) -> list[str]:
         """Those of `names` that have not been looked up in `x` before."""
         before = self._looked_up.get(id(x), _NO_NAMES)
         if names is before or names <= before:
@@ -296,7 +309,9 @@ class Watch:
         self._looked_up[id(x)] = names | before if before else names
         return sorted(name for name in names - before if name == "__call__" or name[:2] != "__")
 
-    def _entries(self, holder: Any, names: Iterable[str]) -> list[tuple[str, Any]]:
+    def _entries(
+        self, holder: Mapping[str, object], names: Iterable[str]
+    ) -> list[tuple[str, object]]:
         values = {n: self.snapshot.get(functools.partial(holder.get, n, _ABSENT)) for n in names}
         return [
             (name, value.fget if isinstance(value, property) else getattr(value, "__func__", value))
@@ -307,7 +322,7 @@ class Watch:
         ]
 
 
-def label(origins: list[tuple[int, Any]], position: int) -> str:
+def label(origins: list[Origin], position: int) -> str:
     """The way by which a watch came to the object at `position`."""
     keys = []
     while position >= 0:

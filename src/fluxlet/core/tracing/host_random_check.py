@@ -5,7 +5,6 @@ import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from fluxlet.core.tracing.dependencies import Watch
 
 
 @contextmanager
-def refusing_global_draws(*roots: Any) -> Iterator[list[Any]]:
+def refusing_global_draws(*roots: object) -> Iterator[list[object]]:
     """Raise after the block if code that `roots` lead to drew in it. The block may add roots."""
     before, suspects = _states(), list(roots)
     yield suspects

@@ -1,8 +1,7 @@
 """Splitting the arguments and results of a transform into arrays and everything else."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from jax.core import Tracer
@@ -12,7 +11,8 @@ from fluxlet.core.handles.frames import Frame
 from fluxlet.core.handles.handle import Handle, remake
 from fluxlet.core.model.module import Module, is_reference
 from fluxlet.core.model.params import under_modules
-from fluxlet.tree import Layout, Visit, first_leaves, walk
+from fluxlet.core.types import Function, Operand
+from fluxlet.tree import Layout, Tree, Visit, first_leaves, walk
 from fluxlet.tree.nodes import Parts, split
 from fluxlet.tree.traversal import SCALARS
 
@@ -37,7 +37,7 @@ class Packing:
         self.plain = all(type(item) in SCALARS for item in (*self.others, *rest))
         self._only_arrays = len(self._places) == len(leaves)
 
-    def unpack(self, arrays: Sequence[Any]) -> Any:
+    def unpack(self, arrays: Sequence[object]) -> Tree:
         if self._only_arrays:
             return self._layout.build(arrays)
         leaves = self.others.copy()
@@ -47,8 +47,8 @@ class Packing:
 
 
 def pack(
-    tree: Any, numbers: tuple[type, ...] = (), made_in: Frame | None = None
-) -> tuple[list[Any], Packing]:
+    tree: Tree, numbers: tuple[type, ...] = (), made_in: Frame | None = None
+) -> tuple[list[Operand], Packing]:
     """The arrays of `tree`, and its scalars of the types `numbers`; and how to put them back.
 
     Modules and handles stay themselves, except those that were made inside the frame `made_in`.
@@ -58,14 +58,14 @@ def pack(
     return [visit.node for visit in visits if taken[visit.index]], Packing(visits, taken)
 
 
-def call_packed(f: Callable[..., Any], packing: Packing, arrays: Sequence[Any]) -> Any:
+def call_packed(f: Function, packing: Packing, arrays: Sequence[Operand]) -> Tree:
     """Call `f` on the packed `(args, kwargs)`, with `arrays` in their places."""
     args, kwargs = packing.unpack(arrays)
     return f(*args, **kwargs)
 
 
 def packed_visits(
-    tree: Any, numbers: tuple[type, ...] = (), made_in: Frame | None = None
+    tree: Tree, numbers: tuple[type, ...] = (), made_in: Frame | None = None
 ) -> tuple[list[Visit], list[bool]]:
     """The walk that `pack` makes, and which of its visits it takes out."""
     # Arrays are never tied here: a carry may start as (zeros, zeros).
@@ -77,7 +77,7 @@ def packed_visits(
     ]
 
 
-def _split(frame: Frame | None, x: Any) -> Parts | None:
+def _split(frame: Frame | None, x: Tree) -> Parts | None:
     if not is_reference(x):
         return split(x)
     if frame is None or not any(_was_made_in(frame, visit.node) for visit in walk(x)):
@@ -90,5 +90,5 @@ def _split(frame: Frame | None, x: Any) -> Parts | None:
     return Parts(["value"], [x._array], lambda values: remake(cls, values[0], settings))
 
 
-def _was_made_in(frame: Frame, leaf: Any) -> bool:
+def _was_made_in(frame: Frame, leaf: object) -> bool:
     return isinstance(leaf, Tracer) or (isinstance(leaf, Handle) and leaf.base._born > frame.born)

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Iterable
 from itertools import chain
 from operator import call, is_
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
+
+Result = TypeVar("Result")
 
 _BOUNDARY = (object(),)
 
@@ -14,19 +16,19 @@ class Snapshot:
     """What some live collections hold, and what some getters return, compared by identity."""
 
     def __init__(self) -> None:
-        self._collections: list[Iterable[Any]] = []
-        self._getters: list[Callable[[], Any]] = []
-        self._items: list[Any] = []
-        self._results: list[Any] = []
+        self._collections: list[Iterable[object]] = []
+        self._getters: list[Callable[[], object]] = []
+        self._items: list[object] = []
+        self._results: list[object] = []
         self._contents: list[tuple[np.ndarray, bytes]] = []
 
-    def add(self, collection: Iterable[Any]) -> None:
+    def add(self, collection: Iterable[object]) -> None:
         """Watch a list, a set or a view of a dict."""
         # The boundary shows a change of length, and an item that has moved to the next list.
         self._collections += (collection, _BOUNDARY)
         self._items += (*collection, *_BOUNDARY)
 
-    def get(self, getter: Callable[[], Any]) -> Any:
+    def get(self, getter: Callable[[], Result]) -> Result:
         """Watch the result of `getter`, and return it."""
         result = getter()
         self._getters.append(getter)

@@ -8,20 +8,28 @@ real values in their places whenever it is evaluated.
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 from jax.core import eval_jaxpr
-from jax.extend.core import Primitive
+from jax.extend.core import ClosedJaxpr, Primitive
 
-from fluxlet._jax_internals import current_trace, on_trace
+from fluxlet._jax_internals import ArrayType, Trace, current_trace, on_trace
 from fluxlet.core.arrays import array_signature, is_wide, type_of
 from fluxlet.core.handles import frames
 from fluxlet.core.handles.frames import Cell, Frame
 from fluxlet.core.tracing.packing import Packing, pack
+from fluxlet.core.types import ArraySignature, Contents, Operand, Outline
+from fluxlet.tree import Tree
 
-Signature = tuple[Any, Hashable]
+Signature: TypeAlias = tuple[ArraySignature | None, Hashable]
 """A cell's `array_signature` and its flags."""
+
+Dependency: TypeAlias = tuple[object, str | None]
+"""An object and the name of one of its attributes, or None for all of them."""
+
+Outputs: TypeAlias = tuple[list[jax.Array], list[Contents]]
+"""The arrays that a function returned, and what it wrote to cells."""
 
 _unknown = Primitive("fluxlet_unknown")
 _unknown.def_abstract_eval(lambda *, kind: kind)
@@ -30,7 +38,7 @@ _unknown.def_abstract_eval(lambda *, kind: kind)
 class Pure:
     """A traced function: `pure(arguments, values read) -> (results, values written)`."""
 
-    def __init__(self, closed: Any, inputs: Sequence[Any], outputs: Any) -> None:
+    def __init__(self, closed: ClosedJaxpr, inputs: Sequence[Contents], outputs: Tree) -> None:
         places = {id(tracer): place for place, tracer in enumerate(inputs)}
         self._jaxpr, self._structure = closed.jaxpr, jax.tree.structure(outputs)
         self._sources = [places.get(id(constant)) for constant in closed.consts]
@@ -42,7 +50,7 @@ class Pure:
         variables = (*self._jaxpr.constvars, *(v for eqn in closed.eqns for v in eqn.outvars))
         self.is_wide = any(is_wide(variable.aval) for variable in variables)
 
-    def __call__(self, arguments: Sequence[Any], values: Sequence[Any]) -> tuple[list, list]:
+    def __call__(self, arguments: Sequence[Operand], values: Sequence[Contents]) -> Outputs:
         inputs = [*arguments, *values]
         pairs = zip(self._sources, self._constants, strict=True)
         constants = [constant if source is None else inputs[source] for source, constant in pairs]
@@ -60,16 +68,16 @@ class Staged:
     writes: list[Cell]
     assumed: dict[Cell, Signature]
     """The signature of each cell that was read, written or merely looked at."""
-    noted: list[tuple[Any, str | None]]
+    noted: list[Dependency]
     """The objects, or attributes of them, on which the function said that it depends."""
 
 
 def stage(
-    f: Callable[[list[Any]], Any],
-    kinds: Sequence[Any],
+    f: Callable[[list[jax.Array]], Tree],
+    kinds: Sequence[ArrayType],
     *,
     numbers: tuple[type, ...] = (),
-    resized: Mapping[Any, Any] | None = None,
+    resized: Mapping[Cell, ArrayType] | None = None,
 ) -> Staged:
     """Trace `f` on a list of arrays of the types `kinds`, running no arithmetic.
 
@@ -78,7 +86,7 @@ def stage(
     frame = _StagingFrame(resized or {})
     found: list[Any] = []
 
-    def evaluate(arguments: list[Any]) -> tuple[list[Any], list[Any]]:
+    def evaluate(arguments: list[jax.Array]) -> tuple[list[Operand], list[Contents]]:
         arrays, packing = pack(f(arguments), numbers, frame)
         found.append(packing)
         return arrays, list(frame.written.values())
@@ -102,24 +110,24 @@ def signature(cell: Cell) -> Signature:
 
 
 class _StagingFrame(Frame):
-    def __init__(self, resized: Mapping[Cell, Any]) -> None:
+    def __init__(self, resized: Mapping[Cell, ArrayType]) -> None:
         super().__init__()
         self.resized = resized
-        self.supplier: Any = None
-        self.reads: dict[Cell, Any] = {}
+        self.supplier: Trace = None
+        self.reads: dict[Cell, Contents] = {}
         self.assumed: dict[Cell, Signature] = {}
         # Weakly, so that Modules which the function makes and drops are forgotten.
-        self.noted: Any = weakref.WeakValueDictionary()
+        self.noted = weakref.WeakValueDictionary[tuple[int, str | None], object]()
 
-    def unknown(self, kind: Any) -> Any:
+    def unknown(self, kind: ArrayType | None) -> Contents:
         with on_trace(self.supplier):
             return None if kind is None else _unknown.bind(kind=kind)
 
-    def fetch(self, cell: Cell) -> Any:
+    def fetch(self, cell: Cell) -> Contents:
         self.reads[cell] = self.unknown(type_of(self.outline(cell)))
         return self.reads[cell]
 
-    def outline(self, cell: Cell) -> Any:
+    def outline(self, cell: Cell) -> Outline:
         like = super().outline(cell)
         if cell not in self.values:
             # The flags as the function found them; the array as last seen, since `eagerly` may
@@ -128,6 +136,6 @@ class _StagingFrame(Frame):
             self.assumed[cell] = array_signature(like), flags
         return like if cell in self.values else self.resized.get(cell, like)
 
-    def note(self, holder: Any, name: str | None) -> None:
+    def note(self, holder: object, name: str | None) -> None:
         self.noted[id(holder), name] = holder
         super().note(holder, name)

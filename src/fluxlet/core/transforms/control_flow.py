@@ -2,11 +2,10 @@
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import jax
 
-from fluxlet._jax_internals import slice_type
+from fluxlet._jax_internals import ArrayType, slice_type
 from fluxlet.core.arrays import as_array, is_array, type_of, type_text
 from fluxlet.core.handles import frames
 from fluxlet.core.handles.frames import Cell
@@ -16,19 +15,20 @@ from fluxlet.core.model.paths import sliced_handles
 from fluxlet.core.tracing.dependencies import token_of
 from fluxlet.core.tracing.host_random_check import refusing_global_draws
 from fluxlet.core.tracing.packing import NUMBERS, call_packed, pack
-from fluxlet.core.tracing.staging import Staged, stage
+from fluxlet.core.tracing.staging import Outputs, Staged, stage
 from fluxlet.core.tracing.transformed import Transformed
-from fluxlet.tree import Layout, counterparts, first_leaves, walk
+from fluxlet.core.types import ArrayLike, Contents, Function, Outline
+from fluxlet.tree import Layout, Tree, counterparts, first_leaves, walk
 
 
 def scan(
-    f: Callable[[Any, Any], tuple[Any, Any]],
-    init: Any,
-    xs: Any = None,
+    f: Callable[[Tree, Tree], tuple[Tree, Tree]],
+    init: Tree,
+    xs: Tree = None,
     length: int | None = None,
     reverse: bool = False,
     unroll: int | bool = 1,
-) -> tuple[Any, Any]:
+) -> tuple[Tree, Tree]:
     """`lax.scan` for an `f(carry, x) -> (carry, y)` that may read and change handles.
 
     Changes carry from one iteration to the next, and each iteration draws new random keys. Handles
@@ -52,7 +52,7 @@ def scan(
     values = _current([*staged.reads, *carried, *stacked])
     _check_gradient_slots(staged, values, "fl.scan")
 
-    def step(state: Any, inputs: Any) -> tuple[Any, Any]:
+    def step(state: Tree, inputs: Tree) -> tuple[Tree, Tree]:
         (carry, changing), (x, slices) = state, inputs
         now = values | _paired([*carried, *stacked], [*changing, *slices])
         results, written = staged.pure([*carry, *x], [now[cell] for cell in staged.reads])
@@ -70,12 +70,12 @@ def scan(
 class _ScanBody:
     """The body of a scan, traced for a carry whose types it keeps."""
 
-    def __init__(self, f: Callable[..., Any], init: Any, xs: Any) -> None:
+    def __init__(self, f: Function, init: Tree, xs: Tree) -> None:
         self.f, self.init = f, init
         carry, self.carry_packing = pack(init, NUMBERS)
         arrays, self.xs_packing = pack(xs)
         self.carry, self.xs = list(map(as_array, carry)), list(map(as_array, arrays))
-        self.stacked: dict[Cell, Any] = {
+        self.stacked: dict[Cell, ArrayType] = {
             h: _slice_type(frames.outline(h)) for h in sliced_handles(xs)
         }
         self.staged = self._trace()
@@ -93,7 +93,7 @@ class _ScanBody:
         kinds = [*map(type_of, self.carry), *map(_slice_type, self.xs)]
         return stage(self._call, kinds, numbers=NUMBERS, resized=self.stacked)
 
-    def _call(self, arrays: list[Any]) -> tuple[Any, Any]:
+    def _call(self, arrays: list[jax.Array]) -> tuple[Tree, Tree]:
         count = len(self.carry)
         carry, x = self.carry_packing.unpack(arrays[:count]), self.xs_packing.unpack(arrays[count:])
         result = self.f(carry, x)
@@ -102,9 +102,7 @@ class _ScanBody:
         return _arranged_like(self.init, result[0], "The carry's first and next value"), result[1]
 
 
-def cond(
-    pred: Any, true_fun: Callable[..., Any], false_fun: Callable[..., Any], *operands: Any
-) -> Any:
+def cond(pred: ArrayLike, true_fun: Function, false_fun: Function, *operands: Tree) -> Tree:
     """`lax.cond` for branches that may read and change handles. Only the chosen one's changes hold.
 
     ```pycon
@@ -120,17 +118,17 @@ def cond(
     first = stage(lambda arrays: true_fun(*packing.unpack(arrays)), kinds, numbers=NUMBERS)
     model = first.packing.unpack([jax.ShapeDtypeStruct((), bool)] * len(first.pure.result_types))
 
-    def otherwise(arrays: list[Any]) -> Any:
+    def otherwise(arrays: list[jax.Array]) -> Tree:
         return _arranged_like(model, false_fun(*packing.unpack(arrays)), "The branches' results")
 
     second = stage(otherwise, kinds, numbers=NUMBERS)
     writes = list(dict.fromkeys([*first.writes, *second.writes]))
     values = _current([*first.reads, *second.reads, *writes])
 
-    def branch(staged: Staged) -> Callable[[], Any]:
+    def branch(staged: Staged) -> Callable[[], Outputs]:
         _check_gradient_slots(staged, values, "fl.cond")
 
-        def run() -> tuple[list[Any], list[Any]]:
+        def run() -> Outputs:
             results, written = staged.pure(arrays, [values[cell] for cell in staged.reads])
             now = values | _paired(staged.writes, written)
             return results, [now[cell] for cell in writes]
@@ -142,7 +140,7 @@ def cond(
     return first.packing.unpack(results)
 
 
-def remat(f: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+def remat(f: Function, **options: object) -> Function:
     """`jax.checkpoint` for an `f` that may read and change handles.
 
     The backward pass computes the values inside `f` again instead of storing them. State is updated
@@ -152,7 +150,7 @@ def remat(f: Callable[..., Any], **options: Any) -> Callable[..., Any]:
 
 
 class Remat(Transformed):
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Tree:
         arrays, packing = pack((args, kwargs))
         call = functools.partial(call_packed, self.function, packing)
         staged = stage(call, list(map(type_of, arrays)))
@@ -162,22 +160,22 @@ class Remat(Transformed):
         return staged.packing.unpack(results)
 
 
-def _current(cells: Iterable[Cell]) -> dict[Cell, Any]:
+def _current(cells: Iterable[Cell]) -> dict[Cell, Contents]:
     return {cell: frames.read(cell) for cell in dict.fromkeys(cells)}
 
 
-def _paired(cells: Sequence[Cell], values: Sequence[Any]) -> dict[Cell, Any]:
+def _paired(cells: Sequence[Cell], values: Sequence[Contents]) -> dict[Cell, Contents]:
     return dict(zip(cells, values, strict=True))
 
 
-def _slice_type(x: Any) -> Any:
+def _slice_type(x: Outline) -> ArrayType:
     kind = type_of(x)
     if not kind.shape:
         raise ValueError(f"fl.scan needs a leading axis on all of xs; got {type_text(kind)}.")
     return slice_type(kind)
 
 
-def _arranged_like(model: Any, tree: Any, title: str) -> Any:
+def _arranged_like(model: Tree, tree: Tree, title: str) -> Tree:
     """`tree` with its dicts in the order of `model`'s. The two may differ only in their arrays."""
     visits = walk(model, is_reference, tied=lambda _: False)
     found = counterparts(visits, tree, title)
@@ -196,15 +194,15 @@ def _arranged_like(model: Any, tree: Any, title: str) -> Any:
     return Layout(visits).build(leaves)
 
 
-def _varies(x: Any) -> bool:
+def _varies(x: object) -> bool:
     return is_array(x) or isinstance(x, (*NUMBERS, jax.ShapeDtypeStruct))
 
 
-def _kind(x: Any) -> str:
+def _kind(x: object) -> str:
     return "an array" if _varies(x) else repr(x) if isinstance(x, str) else type(x).__name__
 
 
-def _check_gradient_slots(staged: Staged, values: dict[Cell, Any], title: str) -> None:
+def _check_gradient_slots(staged: Staged, values: dict[Cell, Contents], title: str) -> None:
     for cell, kind in zip(staged.writes, staged.pure.written_types, strict=True):
         if (kind is None) != (values[cell] is None):
             raise ValueError(

@@ -1,7 +1,7 @@
 """A model as plain arrays and a pure function, for the rest of JAX."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import NoReturn
 
 import jax
 
@@ -14,11 +14,13 @@ from fluxlet.core.model.modes import mode
 from fluxlet.core.model.params import params_among, trainable_visits
 from fluxlet.core.model.paths import Names
 from fluxlet.core.tracing.packing import pack
+from fluxlet.core.types import Contents, Outline
+from fluxlet.tree import Tree
 
 Arrays = dict[str, jax.Array]
 
 
-def functional(model: Any) -> tuple[Arrays, Arrays, Callable[..., tuple[Any, Arrays]]]:
+def functional(model: Tree) -> tuple[Arrays, Arrays, Callable[..., tuple[Tree, Arrays]]]:
     """`(params, state, apply)`: two dicts of arrays by path, and a pure function of them.
 
     `apply(params, state, *args, training=False)` returns the output and the next state, and leaves
@@ -38,7 +40,9 @@ def functional(model: Any) -> tuple[Arrays, Arrays, Callable[..., tuple[Any, Arr
     others = {path: handle for path, handle in named.items() if path not in trained}
     others[STREAM] = stream
 
-    def call(args: Any, kwargs: Any, training: bool, frame: Frame) -> tuple[Any, Arrays]:
+    def call(
+        args: tuple[object, ...], kwargs: dict[str, object], training: bool, frame: Frame
+    ) -> tuple[Tree, Arrays]:
         with mode(training), using_stream(stream):
             arrays, packing = pack(model(*args, **kwargs), made_in=frame)
         if changed := [path for path, param in trained.items() if param.base in frame.written]:
@@ -46,8 +50,8 @@ def functional(model: Any) -> tuple[Arrays, Arrays, Callable[..., tuple[Any, Arr
         return packing.unpack(arrays), _values(others)
 
     def apply(
-        params: Arrays, state: Arrays, /, *args: Any, training: bool = False, **kwargs: Any
-    ) -> tuple[Any, Arrays]:
+        params: Arrays, state: Arrays, /, *args: object, training: bool = False, **kwargs: object
+    ) -> tuple[Tree, Arrays]:
         frame = _ClosedFrame()
         frame.values = _cells(trained, params, "params") | _cells(others, state, "state")
         return frame.run(call, args, kwargs, training, frame)
@@ -59,13 +63,13 @@ def functional(model: Any) -> tuple[Arrays, Arrays, Callable[..., tuple[Any, Arr
 class _ClosedFrame(Frame):
     """A frame that has no values but those it was given."""
 
-    def fetch(self, cell: Cell) -> Any:
+    def fetch(self, cell: Cell) -> NoReturn:
         raise ValueError(
             f"The model uses {cell!r}, which is not in its tree, so apply could not be pure. "
             "Hold it in an attribute of a Module."
         )
 
-    def outline(self, cell: Cell) -> Any:
+    def outline(self, cell: Cell) -> Outline:
         return self.values[cell] if cell in self.values else self.fetch(cell)
 
 
@@ -73,12 +77,12 @@ def _values(named: Mapping[str, Handle]) -> Arrays:
     return {path: handle.value for path, handle in named.items()}
 
 
-def _cells(named: Mapping[str, Handle], arrays: Arrays, title: str) -> dict[Cell, Any]:
+def _cells(named: Mapping[str, Handle], arrays: Arrays, title: str) -> dict[Cell, Contents]:
     if not isinstance(arrays, Mapping):
         raise TypeError(f"{title} must be the dict that fl.functional gave; got {arrays!r}.")
     if differing := sorted(named.keys() ^ arrays.keys()):
         raise ValueError(f"{title} differs from what fl.functional gave in {', '.join(differing)}.")
-    cells: dict[Cell, Any] = {}
+    cells: dict[Cell, Contents] = {}
     for path, handle in named.items():
         array = as_array(arrays[path])
         if array.shape != handle.shape:

@@ -3,7 +3,6 @@
 import functools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,10 +24,11 @@ from fluxlet.core.model.params import (
 )
 from fluxlet.core.tracing.packing import FLOATS, pack
 from fluxlet.core.transforms.untrained_check import BARE_ARRAY, untrained
-from fluxlet.tree import Layout, Visit, first_leaves, walk
+from fluxlet.core.types import Contents, Function
+from fluxlet.tree import Layout, Tree, Visit, first_leaves, walk
 
 
-def gradient(f: Callable[..., Any], wrt: Any, *args: Any, training: bool = True) -> Any:
+def gradient(f: Function, wrt: Tree, *args: object, training: bool = True) -> Tree:
     """The gradient of the scalar `f(wrt, *args)` with respect to `wrt`.
 
     If `wrt` holds Params, the result is a `Grads`: frozen Params are absent from it, and the uses
@@ -51,13 +51,13 @@ def gradient(f: Callable[..., Any], wrt: Any, *args: Any, training: bool = True)
 
 
 def value_and_gradient(
-    f: Callable[..., Any], wrt: Any, *args: Any, has_aux: bool = False, training: bool = True
-) -> tuple[Any, Any]:
+    f: Function, wrt: Tree, *args: object, has_aux: bool = False, training: bool = True
+) -> tuple[Tree, Tree]:
     """`(value, gradient)`; or `((value, aux), gradient)` if `f` returns `(value, aux)`."""
     return _value_and_gradient(_GradientFrame(has_aux, training), f, wrt, args)
 
 
-def backward(f: Callable[..., Any], wrt: Any, *args: Any) -> jax.Array:
+def backward(f: Function, wrt: Tree, *args: object) -> jax.Array:
     """Add the gradient of `f` into the `.grad` of each Param that it reaches; return its value."""
     _check_function(f)
     found = params_among(trainable_visits(wrt))
@@ -77,22 +77,22 @@ class _GradientFrame(Frame):
     def __init__(self, has_aux: bool, training: bool) -> None:
         super().__init__()
         self.has_aux, self.training = has_aux, checked_training(training)
-        self.variables: dict[Cell, Any] = {}
+        self.variables: dict[Cell, jax.Array] = {}
         self.reached: set[Cell] = set()
 
-    def fetch(self, cell: Cell) -> Any:
+    def fetch(self, cell: Cell) -> Contents:
         if cell not in self.variables:
             return super().fetch(cell)
         self.reached.add(cell)
         return self.variables[cell]
 
     def differentiate(
-        self, f: Callable[[list[Any]], Any], point: list[Any]
-    ) -> tuple[Any, list[jax.Array]]:
+        self, f: Callable[[list[jax.Array]], Tree], point: list[jax.Array]
+    ) -> tuple[Tree, list[jax.Array]]:
         """The result of `f` at `point` and its gradients. What `f` wrote is then passed on."""
         packing = None
 
-        def evaluate(variables: list[Any]) -> tuple[jax.Array, Any]:
+        def evaluate(variables: list[jax.Array]) -> tuple[jax.Array, Tree]:
             nonlocal packing
             with mode(self.training):
                 value, aux = self._checked(f(variables))
@@ -110,7 +110,7 @@ class _GradientFrame(Frame):
         gradients = [g.conj() if jnp.iscomplexobj(g) else g for g in gradients]
         return (value, packing.unpack(arrays)) if self.has_aux else value, gradients
 
-    def _checked(self, result: Any) -> tuple[jax.Array, Any]:
+    def _checked(self, result: Tree) -> tuple[jax.Array, Tree]:
         is_pair = isinstance(result, tuple | list) and len(result) == 2
         if self.has_aux and not is_pair:
             raise TypeError(f"With has_aux, f must return (value, aux); got {_kind(result)}.")
@@ -130,8 +130,8 @@ class _GradientFrame(Frame):
 
 
 def _value_and_gradient(
-    frame: _GradientFrame, f: Callable[..., Any], wrt: Any, args: Sequence[Any]
-) -> tuple[Any, Any]:
+    frame: _GradientFrame, f: Function, wrt: Tree, args: Sequence[object]
+) -> tuple[Tree, Tree]:
     _check_function(f)
     visits = trainable_visits(wrt)
     found = params_among(visits)
@@ -150,11 +150,11 @@ def _value_and_gradient(
 
 
 def _for_params(
-    frame: _GradientFrame, f: Callable[..., Any], wrt: Any, found: Params, args: Sequence[Any]
-) -> tuple[Any, Grads]:
+    frame: _GradientFrame, f: Function, wrt: Tree, found: Params, args: Sequence[object]
+) -> tuple[Tree, Grads]:
     live = {param: path for path, param in found.items() if param.trainable}
 
-    def at(variables: list[Any]) -> Any:
+    def at(variables: list[jax.Array]) -> Tree:
         frame.variables = dict(zip(live, variables, strict=True))
         return f(*args) if isinstance(wrt, Params) else f(wrt, *args)
 
@@ -173,11 +173,11 @@ def _for_params(
 
 def _for_arrays(
     frame: _GradientFrame,
-    f: Callable[..., Any],
-    wrt: Any,
+    f: Function,
+    wrt: Tree,
     trainable: Sequence[Visit],
-    args: Sequence[Any],
-) -> tuple[Any, Any]:
+    args: Sequence[object],
+) -> tuple[Tree, Tree]:
     inside = under_modules(trainable)
     floating = {id(v.node) for v in trainable if _is_floating(v.node) and not inside[v.index]}
     visits = walk(wrt, lambda node: isinstance(node, Module))
@@ -189,7 +189,7 @@ def _for_arrays(
             "floating. Write 2.0 for 2, and convert integer arrays."
         )
 
-    def build(rest: Sequence[Any], values: Sequence[Any]) -> Any:
+    def build(rest: Sequence[Tree], values: Sequence[Tree]) -> Tree:
         replaced = dict(zip(chosen, values, strict=True))
         return layout.build([replaced.get(place, leaf) for place, leaf in enumerate(rest)])
 
@@ -198,7 +198,7 @@ def _for_arrays(
     return result, build([None] * len(leaves), gradients)
 
 
-def _check_function(f: Any) -> None:
+def _check_function(f: object) -> None:
     if not callable(f):
         raise TypeError(
             f"A gradient needs the loss function, not its result; got {_kind(f)}. For "
@@ -206,7 +206,7 @@ def _check_function(f: Any) -> None:
         )
 
 
-def _is_floating(x: Any) -> bool:
+def _is_floating(x: object) -> bool:
     return isinstance(x, FLOATS) or is_floating_array(x)
 
 
@@ -214,5 +214,5 @@ def _added(old: jax.Array | None, new: jax.Array) -> jax.Array:
     return new if old is None else old + new
 
 
-def _kind(x: Any) -> str:
+def _kind(x: object) -> str:
     return "None" if x is None else f"this {type(x).__name__}"

@@ -2,10 +2,11 @@
 
 import contextvars
 import numbers
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from jax.typing import DTypeLike
 
 from fluxlet._jax_internals import ArrayType
 from fluxlet.core.handles import frames
@@ -23,12 +24,11 @@ from fluxlet.core.model.module import (
 from fluxlet.core.model.printing import layer_title, totals_text
 from fluxlet.core.tracing.packing import pack
 from fluxlet.core.tracing.staging import stage
-from fluxlet.tree import walk
+from fluxlet.core.types import Function, Shape
+from fluxlet.tree import Tree, TreeT, walk
 
-Model = TypeVar("Model")
 
-
-def output_shape(model: Any, *shapes: Sequence[int], dtype: Any = None) -> Any:
+def output_shape(model: Tree, *shapes: Sequence[int], dtype: DTypeLike | None = None) -> Tree:
     """The shape of the output for inputs of these shapes, batch axis included.
 
     The inputs are float32, or int32 if the model refuses that, unless `dtype` is given. Several
@@ -43,7 +43,7 @@ def output_shape(model: Any, *shapes: Sequence[int], dtype: Any = None) -> Any:
     return _Follower(sizing=False).follow(model, shapes, dtype)
 
 
-def autosize(model: Model, *shapes: Sequence[int], dtype: Any = None) -> Model:
+def autosize(model: TreeT, *shapes: Sequence[int], dtype: DTypeLike | None = None) -> TreeT:
     """Fill in every input size written as `...`, for inputs of these shapes; return `model`.
 
     ```pycon
@@ -65,12 +65,12 @@ class Summary(str):
         return str(self)
 
 
-def summary(model: Any, *shapes: Sequence[int], dtype: Any = None) -> str:
+def summary(model: Tree, *shapes: Sequence[int], dtype: DTypeLike | None = None) -> str:
     """A table of the layers in calling order, each with its output shape and parameter count."""
     follower = _Follower(sizing=False)
     follower.follow(model, shapes, dtype)
     paths = {id(module): path for path, module in modules(model).items()}
-    rows, counted = [], set[Any]()
+    rows, counted = [], set[Param]()
     for layer, shape in follower.returns:
         own = [h for h in handles(layer) if isinstance(h, Param) and h not in counted]
         counted.update(own)
@@ -88,9 +88,9 @@ class _Follower:
 
     def __init__(self, sizing: bool) -> None:
         self.sizing = sizing
-        self.returns: list[tuple[Module, Any]] = []
+        self.returns: list[tuple[Module, Tree]] = []
 
-    def follow(self, model: Any, shapes: Sequence[Any], dtype: Any) -> Any:
+    def follow(self, model: Tree, shapes: Sequence[Sequence[int]], dtype: DTypeLike | None) -> Tree:
         if not shapes:
             raise TypeError("Give the shape of the input, such as (1, 28, 28, 1).")
         shapes = list(map(_checked_shape, shapes))
@@ -104,15 +104,17 @@ class _Follower:
             except TypeError:
                 raise error from None
 
-    def _trace(self, model: Any, shapes: Sequence[tuple[int, ...]], dtype: Any) -> Any:
+    def _trace(self, model: Tree, shapes: Sequence[Sequence[int]], dtype: DTypeLike) -> Tree:
         self.returns, context = [], contextvars.copy_context()
         context.run(observer.set, self._observe)
-        kinds = [ArrayType(shape, np.dtype(dtype)) for shape in shapes]
-        found: list[Any] = []
+        kinds = [ArrayType(tuple(shape), np.dtype(dtype)) for shape in shapes]
+        found: list[Tree] = []
         context.run(stage, lambda inputs: found.append(_shapes(model(*inputs))), kinds)
         return found[0]
 
-    def _observe(self, layer: Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _observe(
+        self, layer: Module, call: Function, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> Tree:
         if is_unsized(layer):
             if not self.sizing:
                 raise unsized_error("This layer")
@@ -126,12 +128,12 @@ class _Follower:
         return result
 
 
-def _shapes(result: Any) -> Any:
+def _shapes(result: Tree) -> Tree:
     arrays, packing = pack(result)
-    return packing.unpack([tuple(array.shape) for array in arrays])
+    return packing.unpack([np.shape(array) for array in arrays])
 
 
-def _checked_shape(shape: Any) -> tuple[int, ...]:
+def _checked_shape(shape: object) -> Shape:
     sizes: Any = shape if isinstance(shape, tuple | list) else [None]
     if not all(isinstance(size, numbers.Integral) for size in sizes):
         raise TypeError(f"A shape is a tuple of whole numbers, batch first; got {shape!r}.")
@@ -140,7 +142,7 @@ def _checked_shape(shape: Any) -> tuple[int, ...]:
     return tuple(map(int, sizes))
 
 
-def _check_all_called(model: Any) -> None:
+def _check_all_called(model: Tree) -> None:
     for visit in walk(model):
         if is_unsized(visit.node):
             raise ValueError(

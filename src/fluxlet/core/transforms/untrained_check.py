@@ -1,20 +1,20 @@
 """Finding what in a model looks as if it should train, but will not."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from fluxlet.core.arrays import is_floating_array
 from fluxlet.core.handles.handle import Handle, handles
 from fluxlet.core.handles.param import Param
 from fluxlet.core.model.params import trainable_visits
 from fluxlet.core.tracing.dependencies import Watch
+from fluxlet.tree import Tree
 from fluxlet.tree.nodes import attributes
 from fluxlet.tree.traversal import SCALARS
 
 BARE_ARRAY = "a bare array; hold it in an fl.Param or an fl.Buffer"
 
 
-def untrained(tree: Any) -> dict[str, str]:
+def untrained(tree: Tree) -> dict[str, str]:
     """By path, the floating bare arrays of `tree` and the leaves that hide Params, with why."""
     known, reasons = set(handles(tree)), {}
     for visit in trainable_visits(tree):
@@ -31,7 +31,7 @@ def untrained(tree: Any) -> dict[str, str]:
     return reasons
 
 
-def _params_behind(leaf: Any) -> Iterator[Param]:
+def _params_behind(leaf: object) -> Iterator[Param]:
     """The Params that a function closes over, or that a set or an unregistered object holds."""
     watch = Watch()
     held = list(leaf) if isinstance(leaf, frozenset) else [leaf]

@@ -1,7 +1,7 @@
 """Mapping a function that uses handles over an axis."""
 
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from collections.abc import Hashable, Iterator
+from typing import Any, TypeAlias
 
 import jax
 
@@ -15,17 +15,21 @@ from fluxlet.core.model.paths import sliced_handles
 from fluxlet.core.tracing.host_random_check import refusing_global_draws
 from fluxlet.core.tracing.packing import NUMBERS, Packing, call_packed, packed_visits
 from fluxlet.core.tracing.transformed import Transformed
-from fluxlet.tree import Visit
+from fluxlet.core.types import ArrayLike, Contents, Function
+from fluxlet.tree import Tree, Visit
 from fluxlet.tree.nodes import split
+
+Axes: TypeAlias = Tree
+"""An axis, None for no axis, or a tree of those, which may stop short of the values' leaves."""
 
 
 def vmap(
-    f: Callable[..., Any],
-    in_axes: Any = 0,
-    out_axes: Any = 0,
+    f: Function,
+    in_axes: Axes = 0,
+    out_axes: Axes = 0,
     axis_name: Hashable = None,
     axis_size: int | None = None,
-) -> Callable[..., Any]:
+) -> Function:
     """`jax.vmap` for an `f` that may use handles. Each example draws its own random keys.
 
     Handles are shared by all examples, unless they are in an argument that is mapped, as for a
@@ -43,7 +47,7 @@ def vmap(
 
 
 class Vmap(Transformed):
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: object, **kwargs: object) -> Tree:
         options = self.options
         visits, taken = packed_visits((args, kwargs))
         axes = _axes(visits, (options["in_axes"], 0), "in_axes")
@@ -53,7 +57,7 @@ class Vmap(Transformed):
         batched = [x for x, (_, axis) in zip(inputs, mapped, strict=True) if axis is not None]
         packing = Packing(visits, taken)
 
-        def call(slices: Iterator[Any]) -> Any:
+        def call(slices: Iterator[jax.Array]) -> Tree:
             arrays = [x if axis is None else next(slices) for x, axis in mapped]
             with refusing_global_draws(self.function, args, kwargs):
                 return call_packed(self.function, packing, arrays)
@@ -64,22 +68,26 @@ class Vmap(Transformed):
 class _MappingFrame(Frame):
     """Handles with an axis in `axes` read as one slice, and random streams as one branch."""
 
-    def __init__(self, name: Hashable, axes: dict[Any, int]) -> None:
+    def __init__(self, name: Hashable, axes: dict[Cell, int]) -> None:
         super().__init__()
         self.name, self.axes = object() if name is None else name, axes
-        self.streams: dict[Cell, Any] = {}
+        self.streams: dict[Cell, jax.Array] = {}
 
-    def fetch(self, cell: Cell) -> Any:
+    def fetch(self, cell: Cell) -> Contents:
         value = super().fetch(cell)
         if not isinstance(cell, RandomStream):
             return value
         self.streams[cell] = value
         return branch(value, self.index)
 
-    def map(self, call: Callable[..., Any], batched: list[Any], out_axes: Any, size: Any) -> Any:
+    def map(
+        self, call: Function, batched: list[jax.Array], out_axes: Axes, size: int | None
+    ) -> Tree:
         found: list[Any] = []
 
-        def evaluate(slices: list[Any], stacks: list[Any]) -> tuple[Any, Any]:
+        def evaluate(
+            slices: list[jax.Array], stacks: list[jax.Array]
+        ) -> tuple[list[jax.Array], list[Contents]]:
             self.values.update(zip(self.axes, stacks, strict=True))
             self.index = jax.lax.axis_index(self.name).astype("uint32")
             visits, taken = packed_visits(call(iter(slices)), NUMBERS, self)
@@ -93,7 +101,7 @@ class _MappingFrame(Frame):
         run = jax.vmap(lambda *inputs: self.run(evaluate, *inputs), 0, (0, None), self.name, size)
         stacked, shared = map(iter, run(batched, stacks))
 
-        def take(axis: int | None) -> Any:
+        def take(axis: int | None) -> Contents:
             return next(shared) if axis is None else jax.numpy.moveaxis(next(stacked), 0, axis)
 
         packing, axes = found
@@ -102,7 +110,7 @@ class _MappingFrame(Frame):
         frames.write(written | {cell: advanced(state) for cell, state in self.streams.items()})
         return result
 
-    def _kept_writes(self) -> Iterator[tuple[Cell, Any]]:
+    def _kept_writes(self) -> Iterator[tuple[Cell, Contents]]:
         for cell, value in self.written.items():
             if cell in self.streams:
                 continue
@@ -115,9 +123,9 @@ class _MappingFrame(Frame):
             yield cell, value
 
 
-def _axes(visits: list[Visit], prefix: Any, title: str) -> list[Any]:
+def _axes(visits: list[Visit], prefix: Axes, title: str) -> list[Axes]:
     """The axis for each visit, from a tree of axes that may stop short of the leaves."""
-    axes: list[Any] = []
+    axes: list[Axes] = []
     for visit in visits:
         axis = axes[visit.parent.index] if visit.parent else prefix
         axis = axis[visit.key] if visit.parent and isinstance(axis, dict) else axis
@@ -134,7 +142,7 @@ def _axes(visits: list[Visit], prefix: Any, title: str) -> list[Any]:
     return axes
 
 
-def _handle_axes(visits: list[Visit], axes: list[Any]) -> Iterator[tuple[Cell, int]]:
+def _handle_axes(visits: list[Visit], axes: list[Axes]) -> Iterator[tuple[Cell, int]]:
     for visit in visits:
         if is_reference(visit.node) and (axis := axes[visit.index]) is not None:
             if axis != 0 and getattr(visit.node, "base", visit.node) is not visit.node:
@@ -142,7 +150,7 @@ def _handle_axes(visits: list[Visit], axes: list[Any]) -> Iterator[tuple[Cell, i
             yield from ((handle, axis) for handle in sliced_handles(visit.node))
 
 
-def _axis_first(x: Any, axis: int) -> Any:
+def _axis_first(x: ArrayLike, axis: int) -> jax.Array:
     x = as_array(x)
     if not -x.ndim <= axis < x.ndim:
         raise ValueError(
