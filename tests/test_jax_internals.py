@@ -1,9 +1,7 @@
 """What Fluxlet assumes about undocumented JAX. A failure here names what a new JAX changed."""
 
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -70,6 +68,20 @@ def test_an_operation_can_be_recorded_on_an_outer_trace():
     assert [eqn.primitive.name for eqn in jax.make_jaxpr(outer)(1.0).eqns] == ["sin"]
 
 
+def test_only_an_array_under_a_transform_is_a_tracer():
+    def look(x):
+        return isinstance(x, internals.Tracer)
+
+    assert all(seen_under(transform, look) for transform in (jax.make_jaxpr, jax.vmap, jax.grad))
+    assert not look(jnp.ones(2))
+
+
+def test_a_traced_program_runs_with_other_constants():
+    constant = jnp.ones(2)
+    closed = jax.make_jaxpr(lambda: -constant)()
+    assert internals.eval_jaxpr(closed.jaxpr, [jnp.arange(2.0)])[0].tolist() == [0, -1]
+
+
 def test_a_batched_value_is_told_from_a_shared_one():
     def look(x):
         return internals.differs_by_example(x), internals.differs_by_example(jnp.ones(2))
@@ -117,14 +129,3 @@ def test_compiling_calls_back_and_tracing_or_running_does_not():
 def test_argmax_and_argmin_of_float64_compile_while_x64_is_off():
     x = fl.f64(np.array([1.0, 1.0 + 1e-12, 1.0 - 1e-12]))
     assert (int(jnp.argmax(x)), int(jnp.argmin(x))) == (1, 2)
-
-
-def test_no_other_file_reaches_into_jax():
-    private = re.compile(r"\b(jax|jaxlib|mlir|ad|batching)\._(?!_)|from jax\S* import .*\b_")
-    reaching = [
-        f"{path.name}: {line.strip()}"
-        for path in Path(fl.__file__).parent.rglob("*.py")
-        for line in path.read_text(encoding="utf-8").splitlines()
-        if path.name != "_jax_internals.py" and private.search(line)
-    ]
-    assert not reaching

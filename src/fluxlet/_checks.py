@@ -6,6 +6,8 @@ from typing import Any
 
 import jax
 
+from fluxlet._jax_internals import Tracer
+
 
 def checked_count(value: Any, name: str, *, least: int) -> int:
     """`value` as an int, which must be at least `least`."""
@@ -41,7 +43,7 @@ def checked_callable(layer: object, name: str, value: Any) -> Any:
 
 def check_not_traced(op: str, name: str, value: Any) -> None:
     """Raises if an option that decides what is compiled is not known until the program runs."""
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+    if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(value)):
         raise TypeError(
             f"{op} must know its {name} to compile, but a float that is passed to a compiled "
             "function is traced. Close over the number, or keep it in an attribute of the model."

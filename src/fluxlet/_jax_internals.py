@@ -1,7 +1,7 @@
 """Every use of JAX that its manual does not cover, each with the reason.
 
 A release of JAX may change any of these. `tests/test_jax_internals.py` has a test for each, which
-then says which one broke. This file imports nothing from Fluxlet.
+then says which one broke. The linter keeps `jax.core` and `jax._src` out of every other file.
 """
 
 import functools
@@ -20,6 +20,12 @@ from jax.interpreters import mlir
 
 Trace: TypeAlias = Any
 """JAX's record of one running transform. Outside this file, traces are only compared with `is`."""
+
+Tracer: TypeAlias = jax.core.Tracer
+"""The class of arrays under a transform. Their numbers are not known, so cannot be checked."""
+
+eval_jaxpr = jax.core.eval_jaxpr
+"""Runs a traced program with other constants, which is how it gets the arrays of handles."""
 
 current_trace: Callable[[], Trace] = functools.partial(jax.extend.core.find_top_trace, ())
 """The trace on which JAX would record the next operation.

@@ -8,11 +8,10 @@ from typing import TypeGuard
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import Tracer
 from jax.sharding import Sharding, make_single_device_sharding
 from jax.typing import DTypeLike
 
-from fluxlet._jax_internals import ArrayType, x64_is_on
+from fluxlet._jax_internals import ArrayType, Tracer, x64_is_on
 from fluxlet.core.types import ArrayLike, ArraySignature, MaybeNone, Operand, Shaped
 
 _WIDE = frozenset(map(np.dtype, (np.float64, np.complex128)))

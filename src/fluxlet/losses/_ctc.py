@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fluxlet._jax_internals import Tracer
 from fluxlet.core import as_array
 from fluxlet.losses._arguments import reduced
 from fluxlet.ops.dtypes import widened
@@ -72,7 +73,7 @@ def _labels(
     used = jnp.arange(target.shape[1])[None, :] < counts[:, None]
     labels = checked_indices(jnp.where(used, target, blank), classes, "label of ctc")
     valid = ~(used & ((labels == blank) | (labels < 0) | (labels >= classes))).any(-1)
-    if not isinstance(valid, jax.core.Tracer) and not np.all(valid):
+    if not isinstance(valid, Tracer) and not np.all(valid):
         raise ValueError(
             f"ctc's target holds the blank class {blank} in row {np.argmin(valid)}. "
             "If that is padding, pass target_lengths."

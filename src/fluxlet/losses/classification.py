@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fluxlet._jax_internals import Tracer
 from fluxlet.core import as_array
 from fluxlet.losses._arguments import paired, reduced, spread, times_log
 from fluxlet.losses.binary import focal_factor
@@ -213,7 +214,7 @@ def _has_right_sign(
         )
     counted = jnp.full(target.shape, True) if ignore_index is None else target != ignore_index
     stray = counted & ~(jnp.abs(target) <= 1)
-    if not isinstance(stray, jax.core.Tracer) and stray.any():
+    if not isinstance(stray, Tracer) and stray.any():
         raise ValueError(
             f"accuracy takes a prediction of shape {logits.shape} as one logit for each yes-or-no "
             f"target, but got the target {target[stray][0]:g}. Give it a score for each class."

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from fluxlet._checks import checked_size
+from fluxlet._jax_internals import Tracer
 from fluxlet.core import RandomStream, as_array, is_unsized, using_stream
 from fluxlet.nn._layer import Initialiser, Sized
 from fluxlet.nn.init import glorot_uniform
@@ -160,7 +161,7 @@ def _cached_mask(
     if mask is None:
         return visible
     mask = jnp.atleast_2d(mask)
-    keys = capacity if isinstance(end, jax.core.Tracer) else int(end)
+    keys = capacity if isinstance(end, Tracer) else int(end)
     if mask.shape[-1] not in (1, keys, capacity) or mask.shape[-2] not in (1, queries):
         raise ValueError(
             f"Expected a mask that broadcasts to (N, heads, {queries}, {keys}); got {mask.shape}. "

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlet._checks import checked_size
+from fluxlet._jax_internals import Tracer
 from fluxlet.core import Param, as_array
 from fluxlet.nn._layer import Init, Layer, parameter
 from fluxlet.nn.init import normal
@@ -112,7 +113,7 @@ def _by_offsets(
     if offsets.ndim != 1:
         raise ValueError(f"Expected offsets of shape (bags,); got {offsets.shape}.")
     valid = (jnp.diff(offsets, append=len(rows)) >= 0).all() & (offsets[:1] == 0).all()
-    if not isinstance(valid, jax.core.Tracer) and not valid:
+    if not isinstance(valid, Tracer) and not valid:
         raise ValueError(f"Expected offsets that start at 0 and never fall; got {offsets}.")
     bags = jnp.searchsorted(offsets, jnp.arange(len(rows)), side="right") - 1
     totals = (jax.ops.segment_max if largest else jax.ops.segment_sum)(rows, bags, len(offsets))

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fluxlet._jax_internals import Tracer
 from fluxlet.core import Buffer, Module, assign
 
 
@@ -53,7 +54,7 @@ class KVCache(Module):
 
     def _after(self, store: jax.Array, new: jax.Array) -> jax.Array:
         start = self.length.value
-        if not isinstance(new, jax.core.Tracer) and not isinstance(start, jax.core.Tracer):
+        if not isinstance(new, Tracer) and not isinstance(start, Tracer):
             store = _with_room(store, int(start), new)
         _check_fits(store, new)
         # A write past the end is moved back over earlier tokens: NaN makes that show.

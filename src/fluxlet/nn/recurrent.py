@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from fluxlet._checks import checked_callable, checked_size
+from fluxlet._jax_internals import Tracer
 from fluxlet.core import as_array, scan
 from fluxlet.nn._arguments import check_last_axes
 from fluxlet.nn._layer import Init, Weighted, parameter
@@ -133,7 +134,7 @@ class _OverSequence(_Recurrence):
         if lengths is not None:
             lengths = checked_lengths(lengths, *x.shape[:2])
         outputs, state = self._run(x, state, lengths)
-        if isinstance(lengths, jax.core.Tracer):
+        if isinstance(lengths, Tracer):
             # What raises outside compilation must not pass unseen inside it.
             fit = jnp.where((lengths >= 0) & (lengths <= x.shape[1]), 1, jnp.nan).astype(x.dtype)
             outputs *= fit[:, None, None]

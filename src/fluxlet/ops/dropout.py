@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from fluxlet._jax_internals import Tracer
 from fluxlet.core import next_key
 from fluxlet.core.handles.random import avalanche
 from fluxlet.ops.dtypes import as_float, widened
@@ -15,7 +16,7 @@ from fluxlet.ops.dtypes import as_float, widened
 
 def checked_probability(p: Any, name: str = "p") -> Any:
     """`p`, unless it is known to lie outside `[0, 1]`."""
-    if not isinstance(p, jax.core.Tracer) and not 0 <= p <= 1:
+    if not isinstance(p, Tracer) and not 0 <= p <= 1:
         raise ValueError(f"{name} is a probability, so it must lie in [0, 1]; got {p}.")
     return p
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fluxlet._jax_internals import Tracer
 from fluxlet.core import as_array
 from fluxlet.ops.dtypes import is_half, widened
 
@@ -15,7 +16,7 @@ def checked_indices(indices: Any, count: int, noun: str, *, ignore: int | None =
     checked = as_array(indices)
     if not jnp.issubdtype(checked.dtype, jnp.integer):
         raise TypeError(f"Each {noun} must be an integer; got {checked.dtype}.")
-    if not isinstance(checked, jax.core.Tracer) and checked.is_fully_addressable:
+    if not isinstance(checked, Tracer) and checked.is_fully_addressable:
         values = np.asarray(checked)
         stray = values[((values < 0) | (values >= count)) & (values != ignore)]
         if stray.size:

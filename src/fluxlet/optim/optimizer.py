@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from fluxlet._jax_internals import Tracer
 from fluxlet.core import (
     Buffer,
     Jit,
@@ -206,10 +207,10 @@ class Optimizer:
         return flow
 
     def _check_norms(self, gradients: dict[int, Array]) -> None:
-        if any(isinstance(g, jax.core.Tracer) for g in gradients.values()):
+        if any(isinstance(g, Tracer) for g in gradients.values()):
             return
         for i, finite in self._compiled["check"](gradients).items():
-            if not isinstance(finite, jax.core.Tracer) and not finite:
+            if not isinstance(finite, Tracer) and not finite:
                 raise ValueError(
                     f"cannot clip the gradient of {self._owned[i][0] or 'the Param'}, because its "
                     "norm is not finite; nothing was updated"

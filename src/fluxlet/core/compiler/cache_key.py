@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from fluxlet._jax_internals import tracing_settings, type_and_sharding, x64_is_on
+from fluxlet._jax_internals import Tracer, tracing_settings, type_and_sharding, x64_is_on
 from fluxlet.core.arrays import array_signature, check_fits, is_array
 from fluxlet.core.handles.random import current_stream
 from fluxlet.core.model.module import Module, automatic_mode, is_reference
@@ -93,4 +93,4 @@ def _title(visit: Visit) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _is_jax_array(cls: type) -> bool:
-    return issubclass(cls, jax.Array) and not issubclass(cls, jax.core.Tracer)
+    return issubclass(cls, jax.Array) and not issubclass(cls, Tracer)

@@ -11,11 +11,10 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Self, TypeVar
 
-from jax.core import Tracer
-
 from fluxlet._jax_internals import (
     EAGER,
     Trace,
+    Tracer,
     current_trace,
     outside_traces,
     past_uncached,

@@ -7,10 +7,9 @@ from typing import Any, Self, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import Tracer
 from jax.sharding import Sharding, make_single_device_sharding
 
-from fluxlet._jax_internals import EAGER, current_trace
+from fluxlet._jax_internals import EAGER, Tracer, current_trace
 from fluxlet.core.arrays import as_array, from_host, is_inexact, is_key, placement, type_text
 from fluxlet.core.handles import frames
 from fluxlet.core.handles.arithmetic import Arithmetic

@@ -14,8 +14,8 @@ from types import BuiltinMethodType, FunctionType, MethodType, ModuleType, Simpl
 from typing import Any, TypeAlias
 
 import numpy as np
-from jax.core import Tracer
 
+from fluxlet._jax_internals import Tracer
 from fluxlet.core.arrays import is_array
 from fluxlet.core.handles.frames import Cell
 from fluxlet.core.handles.handle import Handle

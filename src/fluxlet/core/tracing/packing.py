@@ -4,8 +4,8 @@ import functools
 from collections.abc import Sequence
 
 import numpy as np
-from jax.core import Tracer
 
+from fluxlet._jax_internals import Tracer
 from fluxlet.core.arrays import is_array
 from fluxlet.core.handles.frames import Frame
 from fluxlet.core.handles.handle import Handle, remake

@@ -11,10 +11,9 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import jax
-from jax.core import eval_jaxpr
 from jax.extend.core import ClosedJaxpr, Primitive
 
-from fluxlet._jax_internals import ArrayType, Trace, current_trace, on_trace
+from fluxlet._jax_internals import ArrayType, Trace, current_trace, eval_jaxpr, on_trace
 from fluxlet.core.arrays import array_signature, is_wide, type_of
 from fluxlet.core.handles import frames
 from fluxlet.core.handles.frames import Cell, Frame

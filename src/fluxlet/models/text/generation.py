@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlet import nn
+from fluxlet._jax_internals import Tracer
 from fluxlet.core import Jit, next_key
 from fluxlet.core.handles.frames import current_frame
 from fluxlet.models.text.sampling import check_sampling, sample
@@ -45,7 +46,7 @@ def generate(
     model: Any, ids: Any, max_new_tokens: int, choose: Choose, end_token: int | None
 ) -> jax.Array:
     """`ids` and up to `max_new_tokens` more, from a `GPT2`."""
-    if current_frame() or isinstance(ids, jax.core.Tracer):
+    if current_frame() or isinstance(ids, Tracer):
         raise ValueError("generate compiles its own steps; call it outside fl.jit and gradients.")
     prompts = _checked_prompts(model, ids, operator.index(max_new_tokens))
     columns, ended = [prompts], np.zeros(len(prompts), bool)

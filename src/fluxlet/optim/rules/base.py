@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from fluxlet._jax_internals import Tracer
 from fluxlet.core import Module, Params
 from fluxlet.optim.rules.validation import NON_NEGATIVE, NUMBER, check_fields, is_number, is_numbers
 
@@ -132,7 +133,7 @@ def _declares_fields(rule: Rule) -> bool:
 
 def filled(x: jax.Array, value: Any = 0) -> Any:
     """An array like `x` that holds `value`. Outside a transform this compiles nothing."""
-    array_module = jax.numpy if isinstance(value, jax.core.Tracer) else np
+    array_module = jax.numpy if isinstance(value, Tracer) else np
     return array_module.full(x.shape, value, x.dtype)
 
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from fluxlet._jax_internals import Tracer
 from fluxlet.optim.rules.base import Rule, State, Step
 from fluxlet.optim.rules.validation import Count, NonNegative, Positive
 
@@ -54,7 +55,7 @@ class ClipNorm(Rule):
 
     def apply(self, state: State, x: Array, g: Array) -> Step:
         norm = p_norm(g, self.p)
-        if not isinstance(norm, jax.core.Tracer) and not jnp.isfinite(norm):
+        if not isinstance(norm, Tracer) and not jnp.isfinite(norm):
             raise ValueError(f"ClipNorm cannot scale a gradient whose norm is {norm}")
         return state, g * shrinkage(norm, self.max_norm)
 

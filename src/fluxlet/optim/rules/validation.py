@@ -8,6 +8,8 @@ from typing import Annotated, Any
 import jax
 import numpy as np
 
+from fluxlet._jax_internals import Tracer
+
 
 def is_number(value: object) -> bool:
     """Whether `value` is one real number: a Python or NumPy scalar, or a 0-d array. No bool is."""
@@ -38,7 +40,7 @@ class Range:
         if not (is_number(value) if self.length is None else is_numbers(value)):
             raise TypeError(message)
         numbers = [value] if self.length is None else value
-        if any(isinstance(number, jax.core.Tracer) for number in numbers):
+        if any(isinstance(number, Tracer) for number in numbers):
             return  # A rule built from another's live values, inside the compiled step.
         if len(numbers) != (self.length or 1) or not self.contains(*map(float, numbers)):
             raise ValueError(message)

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad, batching, mlir
 
+from fluxlet._jax_internals import ArrayType
 from fluxlet.ops.kernels.conv.cpu_algorithms import with_kernels
 from fluxlet.ops.kernels.conv.problem import Convolution, Pass, with_xla
 from fluxlet.ops.kernels.dispatch.lowering import (
@@ -40,7 +41,7 @@ def _bind(a: jax.Array, b: jax.Array, conv: Convolution, output: Pass) -> jax.Ar
 
 
 def _result_type(a: Any, _: Any, *, conv: Convolution, output: Pass) -> Any:
-    return jax.core.ShapedArray(conv.shapes(output, a.shape[0])[-1], a.dtype)
+    return ArrayType(conv.shapes(output, a.shape[0])[-1], a.dtype)
 
 
 def _transpose(cotangent: Any, a: Any, b: Any, *, conv: Convolution, output: Pass) -> list[Any]:

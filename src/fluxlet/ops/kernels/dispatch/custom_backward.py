@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 
+from fluxlet._jax_internals import ArrayType
 from fluxlet.ops.kernels.dispatch.kernel import behave_like_function
 from fluxlet.ops.kernels.dispatch.lowering import has_typed_sharding, new_primitive
 
@@ -46,7 +47,7 @@ def with_backward(
         moving = tuple(index for index, tangent in enumerate(tangents) if _moves(tangent))
         if not moving:
             return tuple(outputs), tuple(map(jnp.zeros_like, outputs))
-        types = tuple(jax.core.ShapedArray(output.shape, output.dtype) for output in outputs)
+        types = tuple(ArrayType(output.shape, output.dtype) for output in outputs)
         derivative = _Derivative(backward, options, structure, moving, types)
         moved = _derivative_p.bind(*saved, *(tangents[i] for i in moving), function=derivative)
         return tuple(outputs), tuple(moved)

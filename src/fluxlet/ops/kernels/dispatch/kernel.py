@@ -10,6 +10,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from fluxlet._jax_internals import ArrayType
 from fluxlet.core.arrays import is_wide, x64_if
 from fluxlet.ops.kernels.dispatch.lowering import (
     has_typed_sharding,
@@ -117,12 +118,12 @@ def _map_kernel(arrays: Sequence[Any], axes: Sequence[int | None], *, function: 
 
 def _result_types(*types: Any, function: _Use) -> Sequence[Any]:
     # Tracing would narrow a ShapeDtypeStruct's float64 to float32.
-    shapes = (jax.core.ShapedArray(t.shape, t.dtype, weak_type=t.weak_type) for t in types)
+    shapes = (ArrayType(t.shape, t.dtype, weak_type=t.weak_type) for t in types)
     outline = function.kernel.outline
     results = jax.eval_shape(
         functools.partial(function.run, outline) if outline else function, *shapes
     )
-    return [jax.core.ShapedArray(r.shape, r.dtype) for r in results]
+    return [ArrayType(r.shape, r.dtype) for r in results]
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, function: _Use, on_cuda: bool) -> Any:
