@@ -1,11 +1,11 @@
-"""Small models for the tests of handles and transforms."""
+"""Small models and oracles for the tests of handles and transforms."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import fluxlet as fl
-from tests.oracle import normal
+from tests.oracle import assert_close, normal
 
 
 class Linear(fl.Module):
@@ -55,6 +55,26 @@ def linear(weight, bias, x):
 
 def values(tree):
     return [np.asarray(array) for array in fl.state(tree).values()]
+
+
+def assert_same_gradients(f, oracle, make):
+    """`f` and `oracle` agree on the value, the gradients and the state that they leave."""
+    models = make(), make()
+    results = [
+        fl.jit(lambda g=g, model=model: fl.value_and_gradient(g, model))()
+        for g, model in zip((f, oracle), models, strict=True)
+    ]
+    ours, theirs = (jax.tree.leaves([r, fl.state(m)]) for r, m in zip(results, models, strict=True))
+    for actual, expected in zip(ours, theirs, strict=True):
+        assert_close(actual, expected, tolerance=1e-4)
+
+
+def stacked(layers):
+    return fl.fmap(lambda *arrays: jnp.stack(arrays), *layers)
+
+
+def jax_gradients(model, f=lambda w, b: linear(w, b, X).sum()):
+    return jax.grad(f, (0, 1))(model.weight.value, model.bias.value)
 
 
 X = normal(4, 3)

@@ -1,17 +1,19 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 
 import fluxlet as fl
-from fluxlet.core import held_writes, params_as
-from tests.core.models import Counter, Linear, Stack, X, linear, noise, total, values
+from tests.core.models import (
+    Counter,
+    Linear,
+    Stack,
+    X,
+    jax_gradients,
+    linear,
+    total,
+)
 from tests.oracle import assert_close
-
-
-def oracle(model, f=lambda w, b: linear(w, b, X).sum()):
-    return jax.grad(f, (0, 1))(model.weight.value, model.bias.value)
 
 
 def test_both_styles_agree_with_jax():
@@ -19,7 +21,7 @@ def test_both_styles_agree_with_jax():
     fl.backward(total, model, X)
     explicit = fl.gradient(total, model, X)
     implicit = fl.gradient(lambda x: total(model, x), fl.params(model), X)
-    for param, expected in zip(fl.params(model), oracle(model), strict=True):
+    for param, expected in zip(fl.params(model), jax_gradients(model), strict=True):
         for actual in (explicit[param], implicit[param], param.grad):
             assert_close(actual, expected)
     assert list(explicit) == ["weight", "bias"]
@@ -130,7 +132,7 @@ def test_a_gradient_penalty():
         return (jax.grad(lambda x: linear(w, b, x).sum())(X) ** 2).sum()
 
     grads = fl.jit(lambda: fl.gradient(penalty, model))()
-    for actual, expected in zip(grads.values(), oracle(model, pure), strict=True):
+    for actual, expected in zip(grads.values(), jax_gradients(model, pure), strict=True):
         assert_close(actual, expected)
 
 
@@ -155,74 +157,3 @@ def test_grads_is_a_tree_here_and_in_jax():
         assert_close(double(lambda g: 2 * g, grads)[model.bias], 2 * grads["bias"])
     assert_close(fl.jit(lambda g: g[model.bias])(grads), grads["bias"])
     assert_close(fl.Grads({model.weight.T: X[:3]})[model.weight], X[:3].T)
-
-
-def test_params_can_be_seen_in_half_precision():
-    model = Linear()
-
-    def loss(model):
-        with params_as(jnp.bfloat16):
-            assert model.weight.dtype == model.weight.value.dtype == jnp.bfloat16
-            return total(model, X.astype(jnp.bfloat16))
-
-    grad = fl.gradient(loss, model)["weight"]
-    assert grad.dtype == np.float32
-    assert_close(grad, oracle(model)[0], tolerance=0.05)
-
-
-def test_held_writes_are_kept_only_where_asked():
-    counter = Counter()
-
-    @fl.jit
-    def step(keep):
-        with held_writes() as writes:
-            fl.gradient(lambda x: counter(x), 1.0)
-        writes.commit(where=keep)
-
-    for keep in (True, False, True):
-        step(np.array(keep))
-    assert int(counter.calls) == 2
-
-
-def test_functional_trains_with_optax():
-    model = Stack(Linear(3, 8), fl.nn.BatchNorm(8), fl.nn.Dropout(0.02), fl.nn.Dense(8, 1))
-    model.layers[0].bias.freeze()
-    params, state, apply = fl.functional(model)
-    before, rule, y = values(model), optax.adamw(0.03), np.sign(X[:, :1])
-
-    @jax.jit
-    def step(params, state, moments):
-        def loss(params):
-            prediction, new_state = apply(params, state, X, training=True)
-            return ((prediction - y) ** 2).mean(), new_state
-
-        (value, state), grads = jax.value_and_grad(loss, has_aux=True)(params)
-        updates, moments = rule.update(grads, moments, params)
-        return optax.apply_updates(params, updates), state, moments, value
-
-    moments, losses = rule.init(params), []
-    for _ in range(150):
-        params, state, moments, value = step(params, state, moments)
-        losses.append(float(value))
-    assert np.median(losses[-10:]) < losses[0] / 5
-    np.testing.assert_equal(values(model), before)
-    fl.load_state(model, params | state)
-    assert_close(model(X), apply(params, state, X)[0])
-    assert_close(model.layers[0].bias, before[1], tolerance=0)
-    assert abs(model.layers[1].mean).max() > 0
-
-
-def test_functional_randomness_follows_the_state():
-    params, state, apply = fl.functional(Stack(noise))
-    first, following = apply(params, state, X)
-    assert_close(apply(params, state, X)[0], first, tolerance=0)
-    assert (apply(params, following, X)[0] != first).all()
-
-
-def test_functional_refuses_what_it_cannot_make_pure():
-    hidden = Linear()
-    params, state, apply = fl.functional(Stack(Linear(), lambda x: hidden(x)))
-    with pytest.raises(ValueError, match="not in its tree"):
-        apply(params, state, X)
-    with pytest.raises(ValueError, match=r"params differs .* layers\.0\.bias"):
-        apply({}, state, X)
