@@ -56,7 +56,8 @@ void BufferPool::release(void* memory) {
   block.freed_at = requests_;
   held_.push_back(block);
   ++demand.held, held_bytes_ += block.bytes;
-  while (held_bytes_ > most_used_bytes_) drop_oldest();
+  // Programs that take turns and cannot share differ by more than half each, so all of them fit.
+  while (held_bytes_ > 2 * most_used_bytes_) drop(held_.begin());
 }
 
 // A size that is known to be freed soon may borrow a block up to twice as large, so that batches of
@@ -81,12 +82,16 @@ BufferPool::Block BufferPool::reuse(size_t alignment, size_t bytes) {
 BufferPool::Block BufferPool::allocate_anew(size_t alignment, size_t bytes) {
   Demand& demand = demand_[bytes];
   if (bytes >= kLarge) {
-    while (demand.allocated == 0 && !held_.empty()) drop_oldest();
+    // The new block can stand in for those of more than half its size. A new program drops all.
+    for (auto block = held_.begin(); block != held_.end();) {
+      const bool replaced = block->bytes < bytes && bytes <= 2 * block->bytes;
+      block = replaced || demand.allocated == 0 ? drop(block) : std::next(block);
+    }
     // What the compiler and a program's first run have freed would otherwise add to the peak.
     if (demand.allocated < 2) malloc_trim(0);
   }
   void* memory = aligned_block(alignment, bytes);
-  while (!memory && !held_.empty()) drop_oldest(), memory = aligned_block(alignment, bytes);
+  while (!memory && !held_.empty()) drop(held_.begin()), memory = aligned_block(alignment, bytes);
   if (!memory) return {};
   prefer_huge_pages(memory, bytes);
   ++demand.allocated;
@@ -94,18 +99,17 @@ BufferPool::Block BufferPool::allocate_anew(size_t alignment, size_t bytes) {
   return {memory, bytes, bytes, 0};
 }
 
-void BufferPool::drop_oldest() {
-  const Block block = held_.front();
-  held_.pop_front();
-  held_bytes_ -= block.bytes;
-  Demand& demand = demand_[block.bytes];
+BufferPool::Blocks::iterator BufferPool::drop(Blocks::iterator block) {
+  held_bytes_ -= block->bytes;
+  Demand& demand = demand_[block->bytes];
   --demand.held, --demand.wanted, ++demand.dropped;
-  std::free(block.memory);
+  std::free(block->memory);
+  return held_.erase(block);
 }
 
 void BufferPool::drop_stale() {
   const size_t before = held_bytes_;
-  while (!held_.empty() && requests_ - held_.front().freed_at > kPatience) drop_oldest();
+  while (!held_.empty() && requests_ - held_.front().freed_at > kPatience) drop(held_.begin());
   if (before - held_bytes_ >= kLarge) malloc_trim(0);
 }
 

@@ -4,7 +4,7 @@
 // to the system, and faulting their pages in again can take as long as the run.
 //
 // A block is held only once its size has been freed and then requested again, so what a program
-// needs once is never held. Held blocks never add up to more than XLA has had in use at one time.
+// needs once is never held. Held blocks never add up to more than twice the most that XLA has used.
 // All are let go when a new program asks for a new size, and each when it has waited too long.
 // Every block comes from malloc, so it does no harm if other code frees one.
 #pragma once
@@ -38,6 +38,7 @@ class BufferPool {
     size_t requested;   // Less than `bytes` while it stands in for a smaller block.
     uint64_t freed_at;  // In requests.
   };
+  using Blocks = std::deque<Block>;
   // What has happened to the blocks of one size.
   struct Demand {
     int64_t allocated = 0;  // From malloc, ever.
@@ -48,12 +49,12 @@ class BufferPool {
 
   Block reuse(size_t alignment, size_t bytes);
   Block allocate_anew(size_t alignment, size_t bytes);
-  void drop_oldest();
+  Blocks::iterator drop(Blocks::iterator block);
   void drop_stale();
 
   std::unordered_map<size_t, Demand> demand_;
   std::unordered_map<void*, Block> in_use_;
-  std::deque<Block> held_;  // The oldest first.
+  Blocks held_;  // The oldest first.
   size_t held_bytes_ = 0, used_bytes_ = 0, most_used_bytes_ = 0;
   uint64_t requests_ = 0;
 };

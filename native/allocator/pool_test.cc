@@ -42,10 +42,14 @@ void holds_what_is_needed_again() {
   wait_until_empty(pool);
 }
 
-void similar_sizes_share_a_block() {
+void programs_that_take_turns_hold(size_t held_mib, const std::vector<size_t>& programs_mib) {
   BufferPool pool;
-  for (int round = 0; round < 4; ++round) run(pool, {4 * kMiB}), run(pool, {3 * kMiB});
-  expect(pool.held_bytes() == 4 * kMiB, "the larger block serves both");
+  for (int round = 0; round < 8; ++round) {
+    for (const size_t mib : programs_mib) {
+      run(pool, {mib * kMiB});
+      expect(round < 4 || pool.held_bytes() == held_mib * kMiB, "similar sizes share one block");
+    }
+  }
   wait_until_empty(pool);
 }
 
@@ -74,7 +78,8 @@ void blocks_are_aligned_whole_and_separate() {
     live = {static_cast<char*>(memory), bytes, char(turn)};
     std::fill_n(live.memory, bytes, live.mark);
     most_used = std::max(most_used, used += bytes);
-    expect(pool.held_bytes() <= 2 * most_used, "what is held stays bounded");
+    // Twice the most in use, where each block may be twice as large as was asked for.
+    expect(pool.held_bytes() <= 4 * most_used, "what is held stays bounded");
   }
   for (const Live& live : slots) pool.release(live.memory);
   wait_until_empty(pool);
@@ -85,6 +90,9 @@ void blocks_are_aligned_whole_and_separate() {
 
 int main() {
   fluxlet::holds_what_is_needed_again();
-  fluxlet::similar_sizes_share_a_block();
+  fluxlet::programs_that_take_turns_hold(4, {4, 3});
+  fluxlet::programs_that_take_turns_hold(8, {4, 5, 6, 7, 8});
+  fluxlet::programs_that_take_turns_hold(8 + 1, {8, 1, 5});
+  fluxlet::programs_that_take_turns_hold(8 + 3 + 1, {1, 3, 5, 8});
   fluxlet::blocks_are_aligned_whole_and_separate();
 }
