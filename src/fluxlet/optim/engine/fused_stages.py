@@ -11,7 +11,7 @@ from jax import Array
 from fluxlet.core import Buffer, Param, as_array
 from fluxlet.ops.kernels.adam import AdamCoefficients, adam_update, norms
 from fluxlet.optim.engine.stage import Flow, Stage, entry, pick
-from fluxlet.optim.rules.adam import Adam, AdamW, BiasCorrected, Correction
+from fluxlet.optim.rules.adam import AdamW, BiasCorrected, Correction, has_adams_formula
 from fluxlet.optim.rules.base import Rule, State, Step, filled
 from fluxlet.optim.rules.clip_decay_accumulate import AccumGrad, ClipGlobalNorm, p_norm, shrinkage
 
@@ -23,7 +23,7 @@ def new_stage(rule: Rule, members: Sequence[int], params: Sequence[Param], last:
         return AccumulationStage(rule, members, params)
     if isinstance(rule, ClipGlobalNorm):
         return GlobalClipStage(rule, members, params)
-    if kind in (Adam, AdamW) and last and all(p.dtype.kind != "c" for p in params):
+    if has_adams_formula(rule) and last and all(p.dtype.kind != "c" for p in params):
         return FusedAdamStage(rule, members, params)
     if kind.init is BiasCorrected.init and kind.apply is BiasCorrected.apply:
         return CorrectedStage(rule, members, params)

@@ -1,12 +1,22 @@
 """Adam and its relatives: rules whose moving averages are corrected for starting at zero."""
 
-from dataclasses import KW_ONLY, dataclass
+import inspect
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from fluxlet.optim.rules.base import Rate, Rule, State, Step, average, filled, squared
+from fluxlet.optim.rules.base import (
+    Rate,
+    Rule,
+    State,
+    Step,
+    average,
+    filled,
+    numeric_fields,
+    squared,
+)
 from fluxlet.optim.rules.validation import Betas, NonNegative
 
 
@@ -102,6 +112,22 @@ class AdamW(BiasCorrected):
     def _update(self, moments: State, x: Array, g: Array, correction: Correction) -> Step:
         m, v = self._averages(moments, g)
         return (m, v), self._adam_step(m, v, correction) + self._decay_rate() * x
+
+
+def has_adams_formula(rule: Rule) -> bool:
+    """Whether `rule` is `Adam`, `AdamW`, or of a subclass that leaves their result as it is."""
+    base = AdamW if isinstance(rule, AdamW) else Adam
+    if not isinstance(rule, base):
+        return False
+    methods = [name for name, _ in inspect.getmembers(base, inspect.isfunction) if name[:2] != "__"]
+    overrides = any(
+        inspect.getattr_static(rule, name) is not inspect.getattr_static(base, name)
+        for name in (*methods, "__getattribute__")
+    )
+    # The kernel takes each hyperparameter straight from the optimiser's table.
+    computed = any(isinstance(getattr(type(rule), f.name, None), property) for f in fields(base))
+    in_table = numeric_fields(base()).keys() <= numeric_fields(rule).keys()
+    return in_table and not (overrides or computed)
 
 
 @dataclass(frozen=True)
