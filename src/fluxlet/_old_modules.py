@@ -106,6 +106,7 @@ MOVED_MODULES = {
     "train.exchange": "train.parallel.collectives",
     "train.fitting": "train.fit",
     "train.guard": "train.nonfinite",
+    "train.journal": "train.resume",
     "train.layout": "train.parallel.single_device",
     "train.objective": "train.loss_function",
     "train.saving": "train.checkpoint",
@@ -114,7 +115,12 @@ MOVED_MODULES = {
 }
 
 # Single names of a released module that were renamed, or went somewhere else than the rest.
-MOVED_NAMES: dict[str, str] = {}
+MOVED_NAMES: dict[str, str] = {
+    "train.guard.LossScale": "train.loss_scale.LossScale",
+    "train.layout.Layout": "train.parallel.single_device.Strategy",
+    "train.sharding.ClusterLayout": "train.parallel.mesh.ClusterStrategy",
+    "train.sharding.MeshLayout": "train.parallel.mesh.MeshStrategy",
+}
 
 
 def register() -> None:

@@ -13,6 +13,7 @@ import pytest
 import fluxlet as fl
 from fluxlet import data
 from fluxlet.data import DataLoader
+from fluxlet.data.loader import read_parts
 
 READERS = [{"prefetch": 0}, {}, {"workers": 3}]
 PATIENCE = 30
@@ -182,7 +183,7 @@ def test_each_part_reads_only_its_rows_of_each_batch():
     for rank in range(2):
         dataset = Squares(10)
         loader = DataLoader(dataset, 4, shuffle=True, seed=3)
-        parts = list(loader._iter_parts(lambda size, rank=rank: slice(rank, size, 2)))
+        parts = list(read_parts(loader, lambda size, rank=rank: slice(rank, size, 2)))
         expected = [batch[rank::2] for batch in whole]
         assert [size for size, _ in parts] == [4, 4, 2]
         assert [x.tolist() for _, (x, _) in parts] == expected
@@ -191,7 +192,7 @@ def test_each_part_reads_only_its_rows_of_each_batch():
 
 def test_parts_are_augmented_independently():
     def noise(rows):
-        [(_, part)] = DataLoader(augmented(2), 2, seed=0)._iter_parts(lambda size: rows)
+        [(_, part)] = read_parts(DataLoader(augmented(2), 2, seed=0), lambda size: rows)
         return part[0] % 1
 
     assert noise(slice(0, 1)) != pytest.approx(noise(slice(1, 2)))

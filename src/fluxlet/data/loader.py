@@ -20,6 +20,7 @@ from fluxlet.placement.conversion import BatchSource
 _WORTH_A_THREAD = 1 << 20
 
 Select = Callable[[int], slice | np.ndarray]
+LoaderState = dict[str, int]
 
 
 @dataclass
@@ -109,11 +110,6 @@ class DataLoader(BatchSource):
                 yield batch
 
     def _iter_parts(self, select: Select) -> Generator[tuple[int, Any], None, None]:
-        """One epoch in which only the rows `select(size)` of each batch are read.
-
-        Yields the size of each whole batch with the part of it. This is how each of several
-        processes reads only its share.
-        """
         self._check_not_empty()
         position = self._position
         epoch, first = position.begin()
@@ -211,3 +207,17 @@ class DataLoader(BatchSource):
                 raise
 
         return read
+
+
+def read_parts(loader: DataLoader, select: Select) -> Generator[tuple[int, Any], None, None]:
+    """One epoch in which only the rows `select(size)` of each batch are read.
+
+    Yields the size of each whole batch with the part of it. This is how each of several processes
+    reads only its share.
+    """
+    return loader._iter_parts(select)
+
+
+def between_epochs(state: LoaderState) -> LoaderState:
+    """A loader's `state_dict()`, changed so that its next pass is a new epoch."""
+    return state | {"epoch": state["epochs_begun"], "batch": 0}

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from fluxlet.core import Module
+from fluxlet.core.arrays import is_array
 from fluxlet.data.collate import is_torch_tensor
 from fluxlet.data.sources import Source
 from fluxlet.tree.nodes import Parts, split
@@ -17,11 +18,6 @@ Arguments = tuple[Any, ...]
 def as_arguments(batch: Any) -> Arguments:
     """A tuple or list from a loader is unpacked, and anything else is one argument."""
     return tuple(batch) if isinstance(batch, tuple | list) else (batch,)
-
-
-def is_array(value: Any) -> bool:
-    """Whether `value` is a NumPy or JAX array."""
-    return isinstance(value, np.ndarray | jax.Array)
 
 
 def arrays_in(batch: Any) -> Iterator[Any]:
@@ -54,7 +50,7 @@ def batch_size(batch: Any) -> int:
 def check_loader(loader: Any, name: str, passes: int) -> None:
     """Raise unless `loader`, known to the user as `name`, can give `passes` passes of batches."""
     parts = loader if isinstance(loader, tuple) else (loader,)
-    only_data = bool(parts) and all(is_array(part) or is_torch_tensor(part) for part in parts)
+    only_data = bool(parts) and all(map(_is_column, parts))
     if only_data or isinstance(loader, Mapping | str | Source) or hasattr(loader, "to_numpy"):
         raise TypeError(
             f"{name} must be an iterable of batches, got the data themselves; "
@@ -67,3 +63,8 @@ def check_loader(loader: Any, name: str, passes: int) -> None:
             f"{name} is an iterator, which would be empty after the first of {passes} epochs; "
             "pass a list, a DataLoader or an object whose __iter__ starts again"
         )
+
+
+def _is_column(part: Any) -> bool:
+    """Whether `part` is an array or tensor of anything, even of labels as text."""
+    return isinstance(part, np.ndarray | jax.Array) or is_torch_tensor(part)

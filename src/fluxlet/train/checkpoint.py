@@ -1,93 +1,92 @@
 """A Trainer's checkpoint: the model as `fl.save` writes it, with all else that a run needs."""
 
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 
 from fluxlet.core import Buffer, Handle, assign, atomic, flags, load_flags, peek
+from fluxlet.core.arrays import is_array
 from fluxlet.core.handles.random import PROCESS_STREAM
+from fluxlet.io.atomic_write import FilePath
 from fluxlet.io.checkpoint.file import open_checkpoint, write_checkpoint
-from fluxlet.optim.engine import checkpoint
-from fluxlet.train.batch_arguments import is_array
-from fluxlet.train.journal import Journal
-from fluxlet.train.progress import Means
+from fluxlet.optim.engine.checkpoint import PreparedLoad, describe, prepare_load
 from fluxlet.train.step import Step
 
-Path = str | os.PathLike
+Record = dict[str, Any]
+"""JSON about a run. Only `"callbacks"`, a list of names and states, may hold arrays."""
+
+T = TypeVar("T")
 
 _CALLBACKS, _OPTIMIZER = "callbacks/", "optimizer/"
 
 
-def full_path(path: Path) -> str:
+def full_path(path: FilePath) -> str:
     """The one spelling of `path` by which a Trainer knows a file."""
     return os.path.abspath(os.path.expanduser(path))
 
 
-def save(path: Path, step: Step, journal: Journal) -> None:
-    """Write everything about a Trainer to `path`."""
+def save_trainer(path: FilePath, step: Step, progress: Record) -> None:
+    """Write the model, the optimiser and the state of `step` to `path`, with `progress`."""
     arrays: dict[str, Any] = _buffers(step)
-    states = [[name, _encoded(state, arrays, name)] for name, state in journal.callback_states]
+    states = [[name, _encoded(state, arrays, name)] for name, state in progress["callbacks"]]
     record = {
         "steps": step.guard.counts().steps,
         "flags": flags(step.model),
         "generator": PROCESS_STREAM.bits.state,
-        "optimizer": checkpoint.describe(step.optimizer),
-        "history": journal.rows,
-        "spent": journal.spent,
-        "batches": journal.batches,
-        "sums": journal.means.sums(),
-        "calls": journal.calls,
+        "optimizer": describe(step.pipeline),
+        **progress,
         "callbacks": states,
     }
-    collective = step.layout.spans_processes
+    collective = step.strategy.spans_processes
     write_checkpoint(path, step.model, arrays=arrays, record=record, collective=collective)
 
 
-def steps_in(path: Path) -> int:
+def steps_in(path: FilePath) -> int:
     """The steps that the Trainer saved at `path` had made."""
     with open_checkpoint(path) as file:
         return _record(file, path)["steps"]
 
 
-def load(path: Path, step: Step) -> Journal:
-    """Fill a Trainer's model, optimiser and step from `path`, or raise and change nothing."""
+def load_trainer(path: FilePath, step: Step, parse: Callable[[Record], T]) -> T:
+    """Fill `step` from `path`, and return its progress, parsed; or raise and change nothing."""
     with open_checkpoint(path) as file:
         record, buffers = _record(file, path), _buffers(step)
         fill_model = file.prepare(step.model)
-        saved = {name.removeprefix(_OPTIMIZER): entry for name, entry in file.arrays.items()}
-        unused = _prefixed(checkpoint.unused_slots(step.optimizer, saved))
-        shapes = _prefixed(checkpoint.full_shapes(step.optimizer)) | dict.fromkeys(unused, (0,))
         try:
-            commits = checkpoint.prepare(step.optimizer, record["optimizer"])
-            _check_arrays(file.arrays, buffers, shapes)
-            journal = _journal(record, file)
+            optimizer = _prepare_optimizer(step, file)
+            _check_arrays(file.arrays, buffers, _prefixed(optimizer.shapes))
+            states = [(name, _decoded(state, file)) for name, state in record["callbacks"]]
+            progress = parse(record | {"callbacks": states})
         except ValueError as error:
             raise ValueError(f"{os.fspath(path)} does not fit this Trainer: {error}") from None
-        commits += [slot.reset for slot in dict.fromkeys(unused.values()) if slot.in_use]
+        step.forget_count()
         with atomic():
             load_flags(step.model, record["flags"])
             fill_model()
             for name, buffer in buffers.items():
-                if name not in unused:
+                if name.removeprefix(_OPTIMIZER) not in optimizer.unused:
                     assign({buffer: file.read(name, like=peek(buffer))}, owned=True)
-            for commit in commits:
-                commit()
-            step.optimizer._prepare()
+            optimizer.finish()
             PROCESS_STREAM.bits.state = record["generator"]
-    return journal
+    return progress
 
 
-def _prefixed(named: Mapping[str, Any]) -> dict[str, Any]:
+def _prepare_optimizer(step: Step, file: Any) -> PreparedLoad:
+    shapes = {name.removeprefix(_OPTIMIZER): entry.shape for name, entry in file.arrays.items()}
+    return prepare_load(step.pipeline, file.record["optimizer"], shapes)
+
+
+def _prefixed(named: Mapping[str, T]) -> dict[str, T]:
     return {_OPTIMIZER + name: value for name, value in named.items()}
 
 
 def _buffers(step: Step) -> dict[str, Buffer]:
-    return step.state() | _prefixed(step.optimizer.state)
+    return step.state() | _prefixed(step.pipeline.state())
 
 
-def _record(file: Any, path: Path) -> dict[str, Any]:
+def _record(file: Any, path: FilePath) -> Record:
     if file.record is None:
         raise ValueError(
             f"{os.fspath(path)} holds a model but not a Trainer. Read its weights with "
@@ -113,17 +112,6 @@ def _check_arrays(
             faults.append(f"{name} is extra")
     if faults:
         raise ValueError("; ".join(faults))
-
-
-def _journal(record: Mapping[str, Any], file: Any) -> Journal:
-    return Journal(
-        rows=record["history"],
-        spent=record["spent"],
-        batches=record["batches"],
-        means=Means(finite_only=True, sums=record["sums"]),
-        calls=record["calls"],
-        callback_states=[(name, _decoded(state, file)) for name, state in record["callbacks"]],
-    )
 
 
 def _encoded(value: Any, arrays: dict[str, Any], owner: str) -> Any:

@@ -1,229 +1,115 @@
-"""One call of `Trainer.fit`."""
+"""The loop of `Trainer.fit`: epochs, steps, and what happens between them."""
 
-import os
-import sys
 import warnings
-from collections.abc import Iterable, Sized
+from collections.abc import Sized
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from fluxlet._checks import checked_count
-from fluxlet.data import DataLoader
-from fluxlet.io.atomic_write import check_writable
-from fluxlet.train import checkpoint as saving
-from fluxlet.train.batch_arguments import Arguments, check_loader
+from fluxlet.train.batch_arguments import Arguments
 from fluxlet.train.callbacks import Callback
-from fluxlet.train.journal import between_epochs
+from fluxlet.train.fit_arguments import FitArguments
 from fluxlet.train.progress import ProgressBar, as_floats
+from fluxlet.train.resume import Resumer
+from fluxlet.train.step import Step
 
 if TYPE_CHECKING:
     from fluxlet.train.trainer import Trainer
 
 
-@dataclass
 class Fit:
-    """The arguments of `Trainer.fit`, and the work that they ask for."""
+    """One call of `fit`. It saves and evaluates through `trainer`, which a user may subclass."""
 
-    trainer: "Trainer"
-    loader: Any
-    epochs: int
-    validation: Any
-    callbacks: Any
-    checkpoint: saving.Path | None
-    checkpoint_every: int | None
-    progress: bool
-    stopped: bool = False
-    pass_number: int = 0
-
-    def __post_init__(self) -> None:
-        check_loader(self.loader, "the loader", 1)  # First, for Keras's fit(x, y).
-        self.epochs = checked_count(self.epochs, "epochs", least=0)
-        check_loader(self.loader, "the loader", self.epochs)
-        if self.validation is not None:
-            check_loader(self.validation, "validation", self.epochs)
-        self.callbacks = _checked_callbacks(self.callbacks)
+    def __init__(
+        self, trainer: "Trainer", step: Step, resumer: Resumer, call: FitArguments
+    ) -> None:
+        self.trainer, self.step, self.resumer, self.call = trainer, step, resumer, call
+        self.stopped = False
         # Metrics on the host cost a wait for the step, so only those who ask get them.
-        self.listeners = [c for c in self.callbacks if _listens_to_steps(c)]
-        if self.checkpoint_every is not None:
-            checked_count(self.checkpoint_every, "checkpoint_every", least=1)
-            if self.checkpoint is None:
-                raise ValueError("checkpoint_every needs a checkpoint= path to write to")
-        if self.checkpoint is not None:
-            self.checkpoint = saving.full_path(self.checkpoint)
-            if self.trainer.is_main:
-                check_writable(self.checkpoint)
+        self.listeners = [c for c in call.callbacks if _listens_to_steps(c)]
 
     def run(self) -> None:
         """Take up the checkpoint if there is one, and train the epochs that are left."""
-        trainer, first = self.trainer, self.trainer._asked
-        end = first + self.epochs
-        for loader in (self.validation, self.loader):
-            trainer._layout.align(loader)
-        self._catch_up(first, end)
-        trainer._asked = end
-        if trainer._journal.spent >= end or self.stopped:
+        for loader in (self.call.validation, self.call.loader):
+            self.step.strategy.align(loader)
+        epochs = self.resumer.catch_up(self.trainer, self.call)
+        if self._is_over(epochs):
             return
-        trainer._replaying, trainer._just_loaded = None, False
         with ExitStack() as stack:
-            for callback in reversed(self.callbacks):
-                stack.callback(callback.on_end, trainer)
-            self._train(first, end)
+            for callback in reversed(list(self.call.callbacks)):
+                stack.callback(callback.on_end, self.trainer)
+            with self.resumer.training(self.call, epochs.start) as journal:
+                while not self._is_over(epochs):
+                    self._epoch(f"epoch {journal.spent - epochs.start + 1}/{self.call.epochs}")
+                    self._save()
 
-    def note(self) -> None:
-        """Bring the journal up to date with the loaders and callbacks."""
-        self.trainer._journal.note((self.loader, self.validation), self.pass_number, self.callbacks)
-
-    def _catch_up(self, first: int, end: int) -> None:
-        trainer = self.trainer
-        if trainer._replaying is not None and not trainer._journal.is_past(first):
-            trainer._replaying, trainer._just_loaded = None, False
-        if self._checkpoint_is_ahead():
-            self._replay(self.checkpoint)
-            if trainer.is_main:
-                where = f"step {trainer.steps:,}, after {len(trainer._journal.rows)} epochs"
-                print(f"Resuming from {os.fspath(trainer._replaying)}: {where}", file=sys.stderr)
-        elif trainer._replaying is not None:
-            # Between two calls the script has repeated changes that the file already holds.
-            self._replay(trainer._replaying)
-        if trainer._just_loaded:
-            self._restore(end)
-        else:
-            trainer._journal.abandon_epoch()
-            trainer._journal.spent = first
-
-    def _checkpoint_is_ahead(self) -> bool:
-        trainer, path = self.trainer, self.checkpoint
-        if path is None or path in trainer._written:
-            return False
-        question = f"whether {os.fspath(path)} exists; it must be in a folder that they share"
-        if not trainer._layout.agree(os.path.exists(path), question):
-            return False
-        is_new = trainer.steps == 0 and trainer._asked == 0 and not trainer._just_loaded
-        return saving.steps_in(path) > trainer.steps or is_new
-
-    def _replay(self, path: Any) -> None:
-        asked = self.trainer._asked
-        self.trainer.load(path)
-        self.trainer._asked, self.trainer._replaying = asked, path
-
-    def _restore(self, end: int) -> None:
-        """Put the loaders and callbacks where the loaded file left those of this call."""
-        trainer, journal = self.trainer, self.trainer._journal
-        calls = [call for call in journal.calls if call["first"] < end]
-        if not calls:
-            return
-        training, validation = calls[-1]["loaders"]
-        _restore_position(self.validation, validation)
-        if calls[-1] is not journal.calls[-1]:
-            _restore_position(self.loader, training and between_epochs(training))
-            return
-        fault = _restore_position(self.loader, training)
-        if fault and journal.batches and journal.spent < end:
-            if trainer._replaying is not None:
-                raise ValueError(f"{os.fspath(trainer._replaying)} stops mid-epoch. {fault}")
-            warnings.warn(f"{fault} Starting a new epoch instead.", stacklevel=5)
-            journal.abandon_epoch()
-        journal.restore_callbacks(self.callbacks)
-        if trainer._replaying is not None:
-            for callback in self.callbacks:
-                callback.on_resume(trainer)
-
-    def _train(self, first: int, end: int) -> None:
-        trainer, journal = self.trainer, self.trainer._journal
-        journal.calls.append({"first": first})
-        trainer._training = True
-        try:
-            while journal.spent < end and not self.stopped:
-                self._epoch(f"epoch {journal.spent - first + 1}/{self.epochs}")
-                self._save()
-        except BaseException:
-            trainer._asked = journal.spent  # Unlike a stop, a failure gives up no epochs.
-            raise
-        finally:
-            trainer._training = False
-            self.note()
+    def _is_over(self, epochs: range) -> bool:
+        return self.stopped or self.resumer.journal.spent >= epochs.stop
 
     def _epoch(self, title: str) -> None:
-        trainer, journal = self.trainer, self.trainer._journal
-        total, before = _length(self.loader), trainer._step.guard.counts()
-        show = self.progress and trainer.is_main
-        bar = ProgressBar(title, total, journal.batches, journal.means, show)
-        metrics = None
+        before = self.step.guard.counts()
+        metrics = self._measured_pass(title)
+        if skipped := self.step.guard.check().faults - before.faults:
+            message = f"{title}: skipped {skipped} steps whose loss or gradient was not finite"
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
+        if metrics is not None:
+            self.resumer.journal.finish_epoch(metrics)
+            for callback in self.call.callbacks:
+                callback.on_epoch(self.trainer, dict(metrics))
+
+    def _measured_pass(self, title: str) -> dict[str, float] | None:
+        """Train on the rest of an epoch, and validate. No metrics if it was stopped part-way."""
+        journal, total = self.resumer.journal, _length(self.call.loader)
+        show = self.call.progress and self.trainer.is_main
+        bar, metrics = ProgressBar(title, total, journal.batches, journal.means, show), None
         try:
             if self._steps(bar, total):
                 bar.measure()
                 metrics = journal.means.result() | self._validate()
         finally:
             bar.close(metrics)
-        after = trainer._step.guard.check()
-        if skipped := (after.skipped - after.overflows) - (before.skipped - before.overflows):
-            message = f"{title}: skipped {skipped} steps whose loss or gradient was not finite"
-            warnings.warn(message, RuntimeWarning, stacklevel=5)
-        if metrics is not None:
-            journal.finish_epoch(metrics)
-            for callback in self.callbacks:
-                callback.on_epoch(trainer, dict(metrics))
+        return metrics
 
     def _steps(self, bar: ProgressBar, total: int | None) -> bool:
-        """Train on the rest of an epoch; False if a callback stopped it part-way."""
-        trainer, journal = self.trainer, self.trainer._journal
-        if isinstance(self.loader, DataLoader):
-            self.pass_number = self.loader.state_dict()[
-                "epoch" if journal.batches else "epochs_begun"
-            ]
-        with closing(trainer._layout.batches(self.loader, journal.batches)) as batches:
+        """Train on the rest of an epoch; False if it was stopped part-way."""
+        journal = self.resumer.journal
+        with closing(self.resumer.rest_of_epoch(self.call.loader)) as batches:
             for size, batch in batches:
                 metrics = self._step(batch)
                 journal.means.add(metrics, size)
                 bar.advance(size)
-                for callback in self.listeners:
-                    callback.on_step(trainer, as_floats(metrics))
-                if self.stopped and journal.batches != total:
+                if not self._between_steps(metrics, ends_epoch=journal.batches == total):
                     return False
-                if self.checkpoint_every and trainer.steps % self.checkpoint_every == 0:
-                    self._save()
         if not journal.batches:
             raise ValueError("the loader gave no batches")
         return True
 
     def _step(self, batch: Arguments) -> dict[str, Any]:
-        before = self.trainer.steps
+        before = self.step.count
         try:
-            loss, metrics = self.trainer._advance(batch)
+            loss, metrics = self.step.run(batch)
         finally:
             # Ctrl-C waits for a step to finish, so one that raised may still have been made.
-            self.trainer._journal.batches += self.trainer.steps - before
+            self.resumer.journal.batches += self.step.count - before
         return {"loss": loss} | metrics
 
+    def _between_steps(self, metrics: dict[str, Any], ends_epoch: bool) -> bool:
+        """All that needs the weights and the journal to agree; False to leave the epoch here."""
+        for callback in self.listeners:
+            callback.on_step(self.trainer, as_floats(metrics))
+        if self.stopped and not ends_epoch:
+            return False
+        if self.call.checkpoint_every and self.step.count % self.call.checkpoint_every == 0:
+            self._save()
+        return True
+
     def _validate(self) -> dict[str, float]:
-        metrics = {} if self.validation is None else self.trainer.evaluate(self.validation)
+        validation = self.call.validation
+        metrics = {} if validation is None else self.trainer.evaluate(validation)
         return {f"val_{name}": value for name, value in metrics.items()}
 
     def _save(self) -> None:
-        if self.checkpoint is not None:
-            self.trainer.save(self.checkpoint)
-
-
-def _restore_position(loader: Any, state: dict[str, int] | None) -> str | None:
-    """Move `loader` to `state`, or say why it does not fit."""
-    if not isinstance(loader, DataLoader):
-        return None
-    if state is None:
-        return "The DataLoader cannot resume, because the saved run read another kind of loader."
-    try:
-        loader.load_state_dict(state)
-    except ValueError as error:
-        return str(error)
-    return None
-
-
-def _checked_callbacks(callbacks: Any) -> list[Callback]:
-    given = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
-    for callback in given:
-        if not isinstance(callback, Callback):
-            raise TypeError(f"callbacks must be fl.callbacks.Callback objects, got {callback!r}")
-    return given
+        if self.call.checkpoint is not None:
+            self.trainer.save(self.call.checkpoint)
 
 
 def _listens_to_steps(callback: Callback) -> bool:

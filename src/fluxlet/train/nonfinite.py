@@ -1,4 +1,4 @@
-"""Noticing steps that are not finite, and keeping float16 gradients in range."""
+"""Noticing and counting the steps whose loss or gradient is not finite."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -24,6 +24,11 @@ class Counts(NamedTuple):
     in_a_row: Any
     culprit: Any
     """The first Param with a non-finite gradient when the latest run of skips began."""
+
+    @property
+    def faults(self) -> int:
+        """The skipped steps that the user should hear about."""
+        return self.skipped - self.overflows
 
 
 class Guard:
@@ -74,29 +79,3 @@ class Guard:
         if culprit == len(self.owned):
             return "the loss was not finite, though every gradient was"
         return f"the first non-finite gradient was that of {self.owned[culprit][0] or 'the Param'}"
-
-
-class LossScale:
-    """The factor that lifts float16 gradients clear of underflow.
-
-    It halves when they overflow, and doubles after 2,000 steps on which they did not.
-    """
-
-    # The first is the largest power of two that float16 holds.
-    FIRST, LEAST, MOST, STEPS_TO_GROW = 2.0**15, 2.0**-14, 2.0**24, 2000
-
-    def __init__(self) -> None:
-        self.state = Buffer(np.array([self.FIRST, 0], np.float32))
-
-    @property
-    def factor(self) -> Array:
-        """The factor for the next step."""
-        return as_array(self.state)[0]
-
-    def adapt(self, loss: Array, finite: Array) -> None:
-        """Inside the step: learn from it. A loss that is not finite says nothing about scale."""
-        factor, good = jnp.unstack(old := as_array(self.state))
-        grow = good + 1 >= self.STEPS_TO_GROW
-        factor = jnp.clip(factor * jnp.where(finite, 1 + grow, 0.5), self.LEAST, self.MOST)
-        new = jnp.stack([factor, jnp.where(finite & ~grow, good + 1, 0)])
-        self.state.set_value(jnp.where(jnp.isfinite(loss), new, old))

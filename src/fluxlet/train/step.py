@@ -24,10 +24,12 @@ from fluxlet.core.handles.frames import current_frame
 from fluxlet.optim import Optimizer
 from fluxlet.optim.engine.gradients import by_position
 from fluxlet.optim.engine.state import place_beside, working_dtype
+from fluxlet.optim.optimizer import pipeline_of
 from fluxlet.train.batch_arguments import Arguments, batch_size
 from fluxlet.train.loss_function import Outcome, as_outcome, call_loss
-from fluxlet.train.nonfinite import Guard, LossScale
-from fluxlet.train.parallel.single_device import Layout
+from fluxlet.train.loss_scale import LossScale
+from fluxlet.train.nonfinite import PATIENCE, Guard
+from fluxlet.train.parallel.single_device import Strategy
 
 _PRECISIONS = {None: None, "bf16": jnp.bfloat16, "f16": jnp.float16}
 
@@ -43,15 +45,43 @@ class Step:
     """`train` and `evaluate`, each a compiled function from a batch to its `Outcome`."""
 
     def __init__(
-        self, model: Any, loss: Callable, optimizer: Optimizer, dtype: Any, layout: Layout
+        self, model: Any, loss: Callable, optimizer: Optimizer, dtype: Any, strategy: Strategy
     ) -> None:
         self.model, self.loss, self.optimizer = model, loss, optimizer
-        self.dtype, self.layout = dtype, layout
+        self.dtype, self.strategy = dtype, strategy
+        self.pipeline = pipeline_of(optimizer)
         self.stream = RandomStream()
         self.scale = LossScale() if dtype is jnp.float16 else None
-        self.guard = Guard(optimizer._owned, self.scale is not None)
-        layout.replicate(list(self.state().values()))
-        self.__setstate__({})
+        self.guard = Guard(self.pipeline.owned, self.scale is not None)
+        strategy.replicate(list(self.state().values()))
+        self._count: int | None = 0  # None when only the device knows.
+        self._compile()
+
+    @property
+    def count(self) -> int:
+        """The training steps so far. It is kept on the host too, so that asking does not wait."""
+        if self._count is None:
+            self._count = self.guard.counts().steps
+        return self._count
+
+    def forget_count(self) -> None:
+        """To call before the counters on the device are replaced."""
+        self._count = None
+
+    def run(self, batch: Arguments) -> Outcome:
+        """Train on a batch from `strategy.put`, and count the step."""
+        if current_frame():
+            raise TypeError(
+                "Trainer.step compiles itself, and cannot run inside a transform; for a step of "
+                "your own under fl.jit or fl.scan, use optim.setup and fl.gradient"
+            )
+        count = self._count if self._count is not None else self.count
+        self._count = None  # In case Ctrl-C comes between the step and our count of it.
+        outcome = self.strategy.call(self.train, *batch)
+        self._count = count + 1
+        if count % PATIENCE == PATIENCE - 1:
+            self.guard.check()
+        return outcome
 
     def state(self) -> dict[str, Buffer]:
         """What a step keeps, apart from the model and the optimiser."""
@@ -63,8 +93,14 @@ class Step:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        if "layout" in state:  # From the first release.
+            self.strategy, self.pipeline = vars(self).pop("layout"), pipeline_of(self.optimizer)
+            self.forget_count()
+        self._compile()
+
+    def _compile(self) -> None:
         # Jit keeps all the digits of a NumPy batch only if it sees a float64 Param before tracing.
-        wide = tuple(filter(is_wide, self.optimizer._params))
+        wide = tuple(filter(is_wide, self.pipeline.params))
         self.train = Jit(partial(self._train, wide), name="Trainer.step")
         self.evaluate = Jit(partial(self._evaluate, wide), name="Trainer.evaluate")
 
@@ -82,34 +118,34 @@ class Step:
 
         with held_writes() as writes:
             (_, (loss, metrics)), grads = value_and_gradient(objective, self.model, has_aux=True)
-        gradients, owned = {}, self.optimizer._owned
+        gradients, owned = {}, self.pipeline.owned
         for i, gradient in by_position(grads, owned).items():
             if (param := owned[i][1]) not in reached:
                 continue  # As after fl.backward: no decay or momentum for an unused layer.
-            gradient = self.layout.scatter(gradient, param).astype(working_dtype(param))
+            gradient = self.strategy.scatter(gradient, param).astype(working_dtype(param))
             gradients[i] = gradient if factor is None else gradient / factor
-        finite = self.guard.judge(loss, gradients, self.optimizer._replicated)
+        finite = self.guard.judge(loss, gradients, self.pipeline.replicated)
         writes.commit(where=finite)
-        self.optimizer._apply(gradients, finite, size)
+        self.pipeline.update(gradients, where=finite, examples=size)
         if self.scale:
             self.scale.adapt(loss, finite)
-        return self.layout.whole((loss, metrics))
+        return self.strategy.whole((loss, metrics))
 
     def _evaluate(self, _wide: Any, /, *batch: Any) -> Outcome:
         self._prepare()
         with mode(False):
-            return self.layout.whole(self._outcome(batch))
+            return self.strategy.whole(self._outcome(batch))
 
     def _prepare(self) -> None:
         """Before a trace reads anything: bring all state to where the model is now."""
-        self.optimizer._prepare()
+        self.pipeline.prepare()
         with eagerly():
             for buffer in self.state().values():
-                place_beside(buffer, self.optimizer._params[0], whole=True)
+                place_beside(buffer, self.pipeline.params[0], whole=True)
 
     def _outcome(self, batch: Arguments) -> Outcome:
         depends_on(self, "model")
         depends_on(self, "loss")
-        with using_stream(self.stream), self.layout.reading_params(self.dtype):
-            result = call_loss(self.loss, self.model, self.layout.split(batch))
+        with using_stream(self.stream), self.strategy.reading_params(self.dtype):
+            result = call_loss(self.loss, self.model, self.strategy.split(batch))
         return as_outcome(result)

@@ -8,21 +8,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from fluxlet.core.handles.frames import current_frame
 from fluxlet.data.collate import ready_for_jax
 from fluxlet.optim import Optimizer, Rule
 from fluxlet.optim.rules.base import checked_rule
-from fluxlet.train import checkpoint as saving
-from fluxlet.train.batch_arguments import Arguments, check_loader
+from fluxlet.train.batch_arguments import check_loader
 from fluxlet.train.callbacks import Callback
 from fluxlet.train.fit import Fit
+from fluxlet.train.fit_arguments import FitArguments
 from fluxlet.train.history import History
-from fluxlet.train.journal import Journal
-from fluxlet.train.loss_function import Outcome
-from fluxlet.train.nonfinite import PATIENCE
-from fluxlet.train.parallel.mesh import new_layout
-from fluxlet.train.parallel.single_device import Layout
+from fluxlet.train.parallel.mesh import new_strategy
+from fluxlet.train.parallel.single_device import Strategy
 from fluxlet.train.progress import Means
+from fluxlet.train.resume import Resumer
 from fluxlet.train.step import Step, compute_dtype
 
 
@@ -62,17 +59,11 @@ class Trainer:
         if not callable(loss):
             raise TypeError(f"loss must be a function of (model, *batch), got {loss!r}")
         checked_rule(rule, "the Trainer's third argument")
-        dtype, self._layout = compute_dtype(precision), new_layout(devices, shard)
-        self._layout.place(model)
-        self._step = Step(model, loss, Optimizer(rule, model), dtype, self._layout)
-        self._steps: int | None = 0  # None when only the device knows.
-        self._journal = Journal()
+        dtype, strategy = compute_dtype(precision), new_strategy(devices, shard)
+        strategy.place(model)
+        self._step = Step(model, loss, Optimizer(rule, model), dtype, strategy)
+        self._resumer = Resumer(self._step)
         self._fit: Fit | None = None
-        self._training = False  # Whether `_fit` is past taking up its checkpoint.
-        self._asked = 0  # The epochs that this script's calls to `fit` have asked for.
-        self._just_loaded = False  # Whether the next `fit` goes on from a loaded position.
-        self._replaying: Any = None  # The checkpoint whose work `fit` is skipping.
-        self._written: set[str] = set()
 
     @property
     def model(self) -> Any:
@@ -87,9 +78,7 @@ class Trainer:
     @property
     def steps(self) -> int:
         """The steps so far, skipped ones included."""
-        if self._steps is None:
-            self._steps = self._step.guard.counts().steps
-        return self._steps
+        return self._step.count
 
     @property
     def skipped(self) -> int:
@@ -110,12 +99,12 @@ class Trainer:
     @property
     def history(self) -> History:
         """The metrics of every epoch so far, over all calls to `fit`."""
-        return self._journal.history(with_unfinished=not self._training)
+        return self._resumer.history()
 
     @property
     def is_main(self) -> bool:
         """Whether this is the process that shows progress and writes files."""
-        return self._layout.is_main
+        return self._step.strategy.is_main
 
     def step(self, *batch: Any) -> jax.Array:
         """Train on one batch, and return its loss. On a GPU it does not wait for the result.
@@ -128,9 +117,10 @@ class Trainer:
             if type(argument) not in _DEVICE_TYPES and not _is_on_device(argument):
                 batch = ready_for_jax(batch)
                 break
-        if type(self._layout) is not Layout:
-            _, batch = self._layout.put(batch)
-        return self._advance(batch)[0]
+        step = self._step
+        if type(step.strategy) is not Strategy:
+            _, batch = step.strategy.put(batch)
+        return step.run(batch)[0]
 
     def fit(
         self,
@@ -159,7 +149,8 @@ class Trainer:
         if self._fit is not None:
             raise RuntimeError("fit is already running; a callback cannot call it again")
         options = (validation, callbacks, checkpoint, checkpoint_every, progress)
-        self._fit = Fit(self, loader, epochs, *options)
+        call = FitArguments(loader, epochs, *options).checked(writes_files=self.is_main)
+        self._fit = Fit(self, self._step, self._resumer, call)
         try:
             self._fit.run()
         finally:
@@ -177,11 +168,11 @@ class Trainer:
         Layers run in test mode, unless `fl.trainmode` has pinned them.
         """
         check_loader(loader, "the loader", 1)
-        self._layout.align(loader)
-        means = Means(finite_only=False)
-        with closing(self._layout.batches(loader)) as batches:
+        strategy, means = self._step.strategy, Means(finite_only=False)
+        strategy.align(loader)
+        with closing(strategy.batches(loader)) as batches:
             for size, batch in batches:
-                loss, metrics = self._layout.call(self._step.evaluate, *batch)
+                loss, metrics = strategy.call(self._step.evaluate, *batch)
                 means.add({"loss": loss} | metrics, size)
         if not (result := means.result()):
             raise ValueError("the loader gave no batches to evaluate")
@@ -193,10 +184,7 @@ class Trainer:
         The write is atomic. `fl.load` reads just the model out of it. Across several processes,
         all must call it.
         """
-        if self._fit is not None and self._training:
-            self._fit.note()
-        saving.save(path, self._step, self._journal)
-        self._written.add(saving.full_path(path))
+        self._resumer.save(path)
 
     def load(self, path: str | os.PathLike) -> None:
         """Become the Trainer that was saved at `path`, or raise and change nothing.
@@ -204,33 +192,22 @@ class Trainer:
         The next `fit` takes up its loader's position and its callbacks' state. If the file stops
         mid-epoch, the rest of that epoch is the first of its `epochs`.
         """
-        if self._training:
-            raise RuntimeError("a callback cannot load a Trainer; fl.load restores the model alone")
-        self._steps = None
-        self._journal = saving.load(path, self._step)
-        self._asked, self._just_loaded, self._replaying = self._journal.spent, True, None
+        self._resumer.load(path)
 
     def __repr__(self) -> str:
         return f"Trainer({type(self.model).__name__}, {self.optimizer!r}, steps={self.steps})"
 
-    def _advance(self, batch: Arguments) -> Outcome:
-        if current_frame():
-            raise TypeError(
-                "Trainer.step compiles itself, and cannot run inside a transform; for a step of "
-                "your own under fl.jit or fl.scan, use optim.setup and fl.gradient"
-            )
-        steps = self._steps if self._steps is not None else self.steps
-        self._steps = None  # In case Ctrl-C comes between the step and our count of it.
-        outcome = self._layout.call(self._step.train, *batch)
-        self._steps = steps + 1
-        if steps % PATIENCE == PATIENCE - 1:
-            self._step.guard.check()
-        return outcome
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_resumer" not in state:  # From the first release.
+            del vars(self)["_layout"], vars(self)["_steps"]
+            self._resumer = Resumer.from_flags(vars(self))
 
     def _lower(self, *batch: Any, **options: Any) -> jax.stages.Lowered:
         """The training step for `batch`, lowered but not run."""
-        _, placed = self._layout.put(ready_for_jax(batch))
-        return self._layout.call(lambda *b: self._step.train.lower(*b, **options), *placed)
+        strategy = self._step.strategy
+        _, placed = strategy.put(ready_for_jax(batch))
+        return strategy.call(lambda *b: self._step.train.lower(*b, **options), *placed)
 
 
 _DEVICE_TYPES: set[type] = set()

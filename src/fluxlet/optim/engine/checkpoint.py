@@ -1,25 +1,55 @@
 """What a checkpoint says about an optimiser, beside the arrays of its `state`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from fluxlet.optim.engine.pipeline import Pipeline
 from fluxlet.optim.engine.state import Slot
-from fluxlet.optim.optimizer import Optimizer
 from fluxlet.optim.rules.base import Rule
 
+Description = Sequence[Mapping[str, Any]]
+Shapes = Mapping[str, tuple[int, ...]]
 
-def describe(optimizer: Optimizer) -> list[dict[str, Any]]:
+
+class PreparedLoad(NamedTuple):
+    """A load that has changed nothing yet. Names are those of `Pipeline.state`."""
+
+    shapes: Shapes
+    """The shape that the file must have for each array."""
+    unused: set[str]
+    """The arrays not to read: they are empty in the file, because their Param had never trained."""
+    finish: Callable[[], None]
+    """To call once the other arrays have been read."""
+
+
+def describe(pipeline: Pipeline) -> Description:
     """For each rule in running order, as JSON: its name, what its tables mean, its schedules."""
     return [
         {
             "rule": type(stage.rule).__name__,
             "columns": list(stage.hyperparameters.columns),
             "options": _options(stage.rule),
-            "rows": [optimizer._owned[i][0] for i in stage.members],
+            "rows": [pipeline.owned[i][0] for i in stage.members],
             "schedules": stage.hyperparameters.record(),
         }
-        for stage in optimizer._stages
+        for stage in pipeline.stages
     ]
+
+
+def prepare_load(pipeline: Pipeline, saved: Description, saved_shapes: Shapes) -> PreparedLoad:
+    """Check that `saved` describes these rules, and say how to take up the file's state."""
+    _check_same_rules(describe(pipeline), saved)
+    stages = zip(pipeline.stages, saved, strict=True)
+    commits = [stage.hyperparameters.prepare_record(entry["schedules"]) for stage, entry in stages]
+    unused = _unused_slots(pipeline, saved_shapes)
+    commits += [slot.reset for slot in dict.fromkeys(unused.values()) if slot.in_use]
+
+    def finish() -> None:
+        for commit in commits:
+            commit()
+        pipeline.prepare()
+
+    return PreparedLoad(_full_shapes(pipeline) | dict.fromkeys(unused, (0,)), set(unused), finish)
 
 
 def _options(rule: Rule) -> dict[str, bool | str]:
@@ -27,28 +57,7 @@ def _options(rule: Rule) -> dict[str, bool | str]:
     return {name: value for name, value in vars(rule).items() if isinstance(value, bool | str)}
 
 
-def unused_slots(optimizer: Optimizer, saved: Mapping[str, Any]) -> dict[str, Slot]:
-    """By name, the arrays that are empty in `saved` because their Param had never trained."""
-    unused: dict[str, Slot] = {}
-    for name, slot in optimizer._slots().items():
-        names = [f"{name}/{k}" for k in range(len(slot.shapes))]
-        if all(name in saved and saved[name].shape == (0,) for name in names):
-            unused |= dict.fromkeys(names, slot)
-    return unused
-
-
-def full_shapes(optimizer: Optimizer) -> dict[str, tuple[int, ...]]:
-    """The shape of each array of `optimizer.state`, once it is in use."""
-    return {name: buffer.shape for name, buffer in optimizer.state.items()} | {
-        f"{name}/{k}": shape
-        for name, slot in optimizer._slots().items()
-        for k, shape in enumerate(slot.shapes)
-    }
-
-
-def prepare(optimizer: Optimizer, saved: Sequence[Mapping[str, Any]]) -> list[Callable[[], None]]:
-    """Check that `saved` describes these rules; return the functions that restore its schedules."""
-    ours = describe(optimizer)
+def _check_same_rules(ours: Description, saved: Description) -> None:
     names, saved_names = (", ".join(entry["rule"] for entry in rules) for rules in (ours, saved))
     if names != saved_names:
         raise ValueError(f"its rules are {saved_names}, but this optimiser's are {names}")
@@ -59,5 +68,21 @@ def prepare(optimizer: Optimizer, saved: Sequence[Mapping[str, Any]]) -> list[Ca
                 raise ValueError(f"the {noun} of its {own['rule']} differ from ours in {odd}")
         if (options := entry.get("options", own["options"])) != own["options"]:
             raise ValueError(f"its {own['rule']} has {options}, but ours has {own['options']}")
-    stages = zip(optimizer._stages, saved, strict=True)
-    return [stage.hyperparameters.prepare_record(entry["schedules"]) for stage, entry in stages]
+
+
+def _unused_slots(pipeline: Pipeline, saved: Shapes) -> dict[str, Slot]:
+    unused: dict[str, Slot] = {}
+    for name, slot in pipeline.slots().items():
+        names = [f"{name}/{k}" for k in range(len(slot.shapes))]
+        if all(saved.get(name) == (0,) for name in names):
+            unused |= dict.fromkeys(names, slot)
+    return unused
+
+
+def _full_shapes(pipeline: Pipeline) -> dict[str, tuple[int, ...]]:
+    """The shape of each array of the state, once it is in use."""
+    return {name: buffer.shape for name, buffer in pipeline.state().items()} | {
+        f"{name}/{k}": shape
+        for name, slot in pipeline.slots().items()
+        for k, shape in enumerate(slot.shapes)
+    }

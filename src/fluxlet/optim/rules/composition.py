@@ -102,7 +102,7 @@ def simple_rules(
             chosen = selected(select, owned)
             if not chosen:
                 example = f"paths here are like {owned[0][0]!r}"
-                warnings.warn(f"The group for {inner!r} selects no Param; {example}.", stacklevel=5)
+                warnings.warn(f"The group for {inner!r} selects no Param; {example}.", stacklevel=6)
             yield from simple_rules(inner, owned, [i for i in members if i in chosen])
             members = [i for i in members if i not in chosen]
         if rule.default is not None:

@@ -17,28 +17,28 @@ from jax.sharding import NamedSharding, PartitionSpec
 from fluxlet.core import Handle, Names, Param, params, params_as
 from fluxlet.core.arrays import from_host, is_numeric, is_wide, x64_if
 from fluxlet.data import DataLoader
+from fluxlet.data.loader import between_epochs, read_parts
 from fluxlet.placement.mesh import DATA_AXIS, data_mesh
 from fluxlet.train.batch_arguments import Arguments, arrays_in, as_arguments, batch_size, map_arrays
-from fluxlet.train.journal import between_epochs
 from fluxlet.train.parallel import collectives
-from fluxlet.train.parallel.single_device import Batches, Layout
+from fluxlet.train.parallel.single_device import Batches, Strategy
 
 
-def new_layout(devices: Any, shard: str) -> Layout:
-    """The layout for a Trainer's `devices` and `shard`."""
+def new_strategy(devices: Any, shard: str) -> Strategy:
+    """The strategy for a Trainer's `devices` and `shard`."""
     if shard not in ("data", "params"):
         raise ValueError(f"shard must be 'data' or 'params', got {shard!r}")
     if devices is None:
         if shard == "params":
             raise ValueError("shard='params' needs devices to split over: pass devices='all'")
-        return Layout()
+        return Strategy()
     chosen = _checked_devices(devices)
     processes = {device.process_index for device in chosen}
     if processes == {jax.process_index()}:
-        return MeshLayout(chosen, shard)
+        return MeshStrategy(chosen, shard)
     if len(processes) != jax.process_count():
         raise ValueError("devices must be this process's own, or include some of every process")
-    return ClusterLayout(chosen, shard)
+    return ClusterStrategy(chosen, shard)
 
 
 def _checked_devices(devices: Any) -> list[jax.Device]:
@@ -57,7 +57,7 @@ def _checked_devices(devices: Any) -> list[jax.Device]:
     return sorted(chosen, key=lambda device: device.process_index)
 
 
-class MeshLayout(Layout):
+class MeshStrategy(Strategy):
     """Splits each batch over `devices`, and with `shard="params"` each Param too."""
 
     def __init__(self, devices: Sequence[jax.Device], shard: str) -> None:
@@ -121,7 +121,7 @@ class MeshLayout(Layout):
         return from_host(array, array.dtype if self.wide and is_wide(array) else None, sharding)
 
 
-class ClusterLayout(MeshLayout):
+class ClusterStrategy(MeshStrategy):
     """A mesh over several processes, each of which holds only its own part of a batch."""
 
     spans_processes = True
@@ -157,7 +157,7 @@ class ClusterLayout(MeshLayout):
         if not isinstance(loader, DataLoader):
             yield from super().batches(loader, done)
             return
-        with contextlib.closing(loader._iter_parts(self._own_rows)) as parts:
+        with contextlib.closing(read_parts(loader, self._own_rows)) as parts:
             for size, part in parts:
                 batch = as_arguments(part)
                 if size % self.mesh.size:

@@ -17,8 +17,8 @@ Batches = Generator[tuple[int, Arguments], None, None]
 """Each batch's size, and its arguments."""
 
 
-class Layout:
-    """Leaves every array where it is. `MeshLayout` spreads them over several devices."""
+class Strategy:
+    """Leaves every array where it is. `MeshStrategy` spreads them over several devices."""
 
     is_main = True
     spans_processes = False

@@ -1,0 +1,129 @@
+"""A rule at work on a model: what `Optimizer`, the Trainer's step and checkpoints all drive."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from fluxlet.core import Buffer, Param, eagerly, held_writes
+from fluxlet.optim.engine.fused_stages import new_stage
+from fluxlet.optim.engine.stage import Flow, Stage, entry
+from fluxlet.optim.engine.state import Master, Slot, working_dtype
+from fluxlet.optim.rules.base import Rule
+from fluxlet.optim.rules.composition import simple_rules
+
+Gradients = Mapping[int, Array]
+"""Gradients, each under the position of its Param in `Pipeline.owned`."""
+
+
+class Pipeline:
+    """The stages of `rule` in running order, with their state for the Params in `owned`."""
+
+    def __init__(self, rule: Rule, owned: Sequence[tuple[str, Param]]) -> None:
+        self.owned = owned
+        self.params = [param for _, param in owned]
+        self.stages = list(_stages(rule, owned))
+        self.masters = {
+            i: Master(param)
+            for i, param in enumerate(self.params)
+            if working_dtype(param) != param.dtype
+        }
+        self.prepare()
+
+    @property
+    def replicated(self) -> bool:
+        """Whether every device holds every Param whole."""
+        return all(param.sharding.is_fully_replicated for param in self.params)
+
+    def prepare(self) -> None:
+        """Catch up with Params that were thawed or moved, which is when a step is traced anew."""
+        with eagerly():
+            for master in self.masters.values():
+                master.prepare()
+            for stage in self.stages:
+                stage.prepare()
+
+    def update(self, gradients: Gradients, where: Array | bool = True, examples: int = 1) -> None:
+        """Inside a compiled call: update by `gradients`, the mean over `examples`, if `where`."""
+        self._write(self._run(gradients, where, examples))
+
+    def flush(self) -> None:
+        """Inside a compiled call: update by what `AccumGrad` has gathered so far."""
+        self._write(self._run({}, where=False, flush=True))
+
+    def clipped_are_finite(self, gradients: Gradients) -> dict[int, Array]:
+        """Inside a compiled call: whether each gradient is finite on reaching a clip by norm."""
+        with held_writes():  # And never committed.
+            clipped = self._run(gradients).clipped
+        return {i: jnp.isfinite(g).all() for i, g in clipped.items() if i in gradients}
+
+    def state(self) -> dict[str, Buffer]:
+        """Every array that the stages keep, under its name in a checkpoint."""
+        self.prepare()
+        tables = {
+            f"{number}/{name}": table
+            for number, stage in enumerate(self.stages)
+            for name, table in stage.tables().items()
+        }
+        return tables | {
+            f"{name}/{k}": buffer
+            for name, slot in self.slots().items()
+            for k, buffer in enumerate(slot.buffers)
+        }
+
+    def slots(self) -> dict[str, Slot]:
+        """The part of `state` that is kept for one Param each."""
+        masters: dict[str, Slot] = {
+            f"master/{self.owned[i][0]}": slot for i, slot in self.masters.items()
+        }
+        return masters | {
+            f"{number}/state/{self.owned[i][0]}": slot
+            for number, stage in enumerate(self.stages)
+            for i, slot in zip(stage.members, stage.slots, strict=True)
+        }
+
+    def _run(
+        self,
+        gradients: Gradients,
+        where: Array | bool = True,
+        examples: int = 1,
+        flush: bool = False,
+    ) -> Flow:
+        self.prepare()
+        weights = {
+            i: self.masters[i].read() if i in self.masters else param.detach()
+            for i, param in enumerate(self.params)
+            if param.trainable
+        }
+        updates = {i: g.astype(weights[i].dtype) for i, g in gradients.items() if i in weights}
+        ticking = jnp.full(len(self.params), where)
+        live = ticking & np.array([i in updates for i in range(len(ticking))])
+        sizes = jnp.full(len(ticking), examples, np.float32)
+        flow = Flow(weights, updates, live, ticking, sizes, self.replicated, flush)
+        for stage in self.stages:
+            stage.run(flow)
+        return flow
+
+    def _write(self, flow: Flow) -> None:
+        flow.settle()
+        for i, update in flow.updates.items():
+            flow.results[i] = _subtract(flow.weights[i], update, entry(flow.live, i))
+        for i, weight in flow.results.items():
+            self.params[i].set_value(weight)
+            if i in self.masters:
+                self.masters[i].write(weight)  # Second, since a write to the Param resets it.
+
+
+@jax.jit
+def _subtract(x: Array, update: Array, live: Array) -> Array:
+    return jax.lax.select(live, x - update, x)
+
+
+def _stages(rule: Rule, owned: Sequence[tuple[str, Param]]) -> Iterator[Stage]:
+    rules = list(simple_rules(rule, owned, list(range(len(owned)))))
+    last_for = {i: number for number, (_, members) in enumerate(rules) for i in members}
+    for number, (simple, members) in enumerate(rules):
+        last = all(last_for[i] == number for i in members)
+        yield new_stage(simple, members, [owned[i][1] for i in members], last)

@@ -1,0 +1,55 @@
+"""The arguments of one call of `Trainer.fit`, and their checks."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fluxlet._checks import checked_count
+from fluxlet.io.atomic_write import FilePath, check_writable
+from fluxlet.train.batch_arguments import check_loader
+from fluxlet.train.callbacks import Callback
+from fluxlet.train.checkpoint import full_path
+
+
+@dataclass(frozen=True)
+class FitArguments:
+    """What `Trainer.fit` was given, which documents them."""
+
+    loader: Iterable[Any]
+    epochs: int
+    validation: Iterable[Any] | None
+    callbacks: Iterable[Callback]
+    checkpoint: FilePath | None
+    checkpoint_every: int | None
+    progress: bool
+
+    def checked(self, writes_files: bool) -> "FitArguments":
+        """These, if they are valid, with the callbacks in a list and the checkpoint's full path."""
+        check_loader(self.loader, "the loader", 1)  # First, for Keras's fit(x, y).
+        epochs = checked_count(self.epochs, "epochs", least=0)
+        check_loader(self.loader, "the loader", epochs)
+        if self.validation is not None:
+            check_loader(self.validation, "validation", epochs)
+        callbacks = _checked_callbacks(self.callbacks)
+        checkpoint = self._checked_checkpoint(writes_files)
+        return replace(self, epochs=epochs, callbacks=callbacks, checkpoint=checkpoint)
+
+    def _checked_checkpoint(self, writes_files: bool) -> str | None:
+        if self.checkpoint_every is not None:
+            checked_count(self.checkpoint_every, "checkpoint_every", least=1)
+            if self.checkpoint is None:
+                raise ValueError("checkpoint_every needs a checkpoint= path to write to")
+        if self.checkpoint is None:
+            return None
+        path = full_path(self.checkpoint)
+        if writes_files:
+            check_writable(path)
+        return path
+
+
+def _checked_callbacks(callbacks: Any) -> list[Callback]:
+    given = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
+    for callback in given:
+        if not isinstance(callback, Callback):
+            raise TypeError(f"callbacks must be fl.callbacks.Callback objects, got {callback!r}")
+    return given
