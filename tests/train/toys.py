@@ -6,6 +6,8 @@ import fluxlet as fl
 from fluxlet import data, losses, nn, ops, optim
 from tests.oracle import normal
 
+NUMBERS = np.arange(10, dtype=np.float32)
+
 
 def examples(count, seed=0):
     x = normal(count, 4, seed=seed)
@@ -29,6 +31,10 @@ def mean_trainer(rule, start=0.0, **options):
     return fl.Trainer(
         {"w": w}, lambda m, x: (x * (1 + m["w"] - m["w"].detach())).mean(), rule, **options
     )
+
+
+def shuffled(seed=0, batch_size=2):
+    return data.DataLoader(NUMBERS, batch_size, shuffle=True, seed=seed)
 
 
 def snapshot(trainer):

@@ -13,9 +13,9 @@ import numpy as np
 
 from fluxlet.core import Handle, Names, assign, atomic, match_state, peek
 from fluxlet.core.arrays import from_host, is_key
-from fluxlet.io.checkpoint.safetensors_file import Entry, bytes_of
-from fluxlet.io.checkpoint.ties import Tie, is_view, resolved, ties_of
 from fluxlet.io.host_arrays import placed_like, storable
+from fluxlet.io.safetensors.file import Entry, bytes_of
+from fluxlet.io.ties import Tie, is_view, resolved, ties_of
 
 
 class Source(NamedTuple):

@@ -18,9 +18,11 @@ from fluxlet.core.handles.locking import LOCK
 from fluxlet.core.model.params import under_modules
 from fluxlet.core.transforms.untrained_check import BARE_ARRAY
 from fluxlet.io.atomic_write import FilePath, replacing
-from fluxlet.io.checkpoint.diagnosis import METADATA
 from fluxlet.io.checkpoint.manifest import Manifest, decode_manifest, encode_manifest
-from fluxlet.io.checkpoint.safetensors_file import (
+from fluxlet.io.host_arrays import placed_like, spans_processes, storable, to_host
+from fluxlet.io.load_into import Source, prepare_fill
+from fluxlet.io.safetensors.diagnosis import METADATA
+from fluxlet.io.safetensors.file import (
     CODES,
     Container,
     Entry,
@@ -28,9 +30,7 @@ from fluxlet.io.checkpoint.safetensors_file import (
     encode_header,
     storage_order,
 )
-from fluxlet.io.checkpoint.ties import ties_of
-from fluxlet.io.host_arrays import placed_like, spans_processes, storable, to_host
-from fluxlet.io.load_into import Source, prepare_fill
+from fluxlet.io.ties import ties_of
 from fluxlet.optim import Optimizer
 from fluxlet.tree import walk
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from fluxlet.io.checkpoint.safetensors_file import CODES, Container, Entry
-from fluxlet.io.checkpoint.ties import Tie
+from fluxlet.io.safetensors.file import CODES, Container, Entry
+from fluxlet.io.ties import Tie
 
 VERSION = 1
 

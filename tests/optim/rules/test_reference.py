@@ -59,7 +59,7 @@ def test_rule_matches_optimisers_jl(paths, name):
 
 
 def test_defaults_are_the_references():
-    file = Path(__file__).parents[1] / "reference" / "optimisers.json"
+    file = Path(__file__).parents[2] / "reference" / "optimisers.json"
     defaults = json.loads(file.read_text())["defaults"]
     del defaults["AccumGrad"]
     defaults["AdamW"]["weight_decay"] = 0.01

@@ -16,8 +16,8 @@ from typing import Any, BinaryIO
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlet.io.checkpoint.diagnosis import HEADER_LIMIT, LENGTH_BYTES, METADATA, why_unreadable
 from fluxlet.io.host_memory import ALIGNMENT, aligned_empty
+from fluxlet.io.safetensors.diagnosis import HEADER_LIMIT, LENGTH_BYTES, METADATA, why_unreadable
 
 DTYPES = {
     code: np.dtype(scalar)

@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 import fluxlet as fl
 from fluxlet import nn, optim
 from fluxlet.io.checkpoint.file import open_checkpoint, write_checkpoint
-from fluxlet.io.checkpoint.safetensors_file import DTYPES
+from fluxlet.io.safetensors.file import DTYPES
 from fluxlet.placement.mesh import data_mesh
 from tests.io.trees import autoencoder, bits, buffer, network, split_file, write_file
 from tests.oracle import normal

@@ -1,0 +1,1 @@
+"""The safetensors container, whoever wrote it."""
