@@ -65,7 +65,7 @@ def test_pictures_become_arrays():
     ],
 )
 def test_an_integer_too_wide_for_jax_is_an_error_and_never_wraps(observations, reader):
-    with pytest.raises(ValueError, match=r"does not fit the u?int32|no numeric dtype"):
+    with pytest.raises(ValueError, match=r"does not fit in u?int32|no numeric dtype"):
         batch_of(observations, **reader)
 
 

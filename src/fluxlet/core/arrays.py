@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 from fluxlet._jax_internals import ArrayType, Tracer, x64_is_on
 from fluxlet.core.types import ArrayLike, ArraySignature, MaybeNone, Operand, Shaped
 
+_KEEP_64_BITS = "To keep 64-bit integers, pass jnp.asarray(x, dtype='int64')."
 _WIDE = frozenset(map(np.dtype, (np.float64, np.complex128)))
 
 
@@ -57,14 +58,14 @@ def from_host(
         return jax.make_array_from_callback(host.shape, sharding, lambda index: host[index])
 
 
-def check_fits(host: np.ndarray, dtype: np.dtype) -> None:
-    """Refuse whole numbers that would wrap around in `dtype`."""
+def check_fits(host: np.ndarray, dtype: np.dtype, repair: str = _KEEP_64_BITS) -> None:
+    """Refuse whole numbers that would wrap around in `dtype`, suggesting `repair`."""
     if host.dtype.kind in "iu" and dtype.kind in "iu" and host.dtype != dtype and host.size:
         limits, low, high = _limits(dtype), host.min(), host.max()
         if low < limits[0] or high > limits[1]:
             raise ValueError(
                 f"The {host.dtype} value {low if low < limits[0] else high} does not fit in "
-                f"{dtype}. To keep 64-bit integers, pass jnp.asarray(x, dtype='int64')."
+                f"{dtype}. {repair}"
             )
 
 

@@ -9,6 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fluxlet.core.arrays import check_fits
+
+_NARROW = {"i": np.dtype(np.int32), "u": np.dtype(np.uint32)}
+_REPAIR = "Renumber the values, convert them to floats, or set JAX_ENABLE_X64=1."
+
 
 def fields(record: Any) -> dict[Any, Any] | None:
     """The fields of a tuple, list, mapping or dataclass by key; `None` for anything else."""
@@ -70,14 +75,9 @@ def _in_jax_dtype(array: np.ndarray) -> np.ndarray:
         array = array.astype(array.dtype.newbyteorder("="))
     if array.dtype.kind not in "iu" or array.dtype.itemsize < 8 or jax.enable_x64.value:
         return array
-    narrowed = array.astype(np.int32 if array.dtype.kind == "i" else np.uint32)
-    wrapped = narrowed != array
-    if wrapped.any():
-        raise ValueError(
-            f"The {array.dtype} value {array[wrapped][0]} does not fit the {narrowed.dtype} that "
-            "JAX computes in. Renumber the values, convert them to floats, or set JAX_ENABLE_X64=1."
-        )
-    return narrowed
+    narrow = _NARROW[array.dtype.kind]
+    check_fits(array, narrow, _REPAIR)
+    return array.astype(narrow)
 
 
 def stack_observations(observations: Sequence[Any], where: str = "observation") -> Any:
