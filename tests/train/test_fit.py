@@ -42,6 +42,12 @@ def test_evaluate_counts_every_item_and_weights_the_last_batch_by_its_size():
     assert trainer.fit(data.DataLoader(NUMBERS, 4), progress=False)["loss"] == [4.5]
 
 
+def test_an_array_of_text_gives_a_batch_its_size():
+    trainer = fl.Trainer(fl.Param(np.float32(1)), lambda w, names, x: w * x, optim.Descent())
+    batches = [(np.array(["a", "b", "c"]), 1.0), (np.array(["d"]), 5.0)]
+    assert trainer.evaluate(batches) == {"loss": 2}
+
+
 def test_evaluate_runs_in_test_mode_changes_nothing_and_shows_nan():
     model, (x, y) = classifier(dropout=0.5), examples(16)
     trainer = fl.Trainer(model, loss, optim.Adam())

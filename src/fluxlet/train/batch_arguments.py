@@ -14,6 +14,9 @@ from fluxlet.tree.nodes import Parts, split
 
 Arguments = tuple[Any, ...]
 
+# More than `is_array` accepts: an array of text is never traced, but its rows are examples.
+_COLUMNS = (np.ndarray, jax.Array)
+
 
 def as_arguments(batch: Any) -> Arguments:
     """A tuple or list from a loader is unpacked, and anything else is one argument."""
@@ -21,8 +24,8 @@ def as_arguments(batch: Any) -> Arguments:
 
 
 def arrays_in(batch: Any) -> Iterator[Any]:
-    """The arrays in `batch`, in order."""
-    if is_array(batch):
+    """The arrays in `batch`, of numbers or of anything else, in order."""
+    if isinstance(batch, _COLUMNS):
         yield batch
     elif parts := _parts(batch):
         for value in parts.values:
@@ -30,7 +33,7 @@ def arrays_in(batch: Any) -> Iterator[Any]:
 
 
 def map_arrays(f: Callable[[Any], Any], batch: Any) -> Any:
-    """A batch like `batch`, with `f` applied to each of its arrays."""
+    """A batch like `batch`, with `f` applied to each array that JAX can take."""
     if is_array(batch):
         return f(batch)
     parts = _parts(batch)
@@ -50,7 +53,7 @@ def batch_size(batch: Any) -> int:
 def check_loader(loader: Any, name: str, passes: int) -> None:
     """Raise unless `loader`, known to the user as `name`, can give `passes` passes of batches."""
     parts = loader if isinstance(loader, tuple) else (loader,)
-    only_data = bool(parts) and all(map(_is_column, parts))
+    only_data = bool(parts) and all(isinstance(p, _COLUMNS) or is_torch_tensor(p) for p in parts)
     if only_data or isinstance(loader, Mapping | str | Source) or hasattr(loader, "to_numpy"):
         raise TypeError(
             f"{name} must be an iterable of batches, got the data themselves; "
@@ -63,8 +66,3 @@ def check_loader(loader: Any, name: str, passes: int) -> None:
             f"{name} is an iterator, which would be empty after the first of {passes} epochs; "
             "pass a list, a DataLoader or an object whose __iter__ starts again"
         )
-
-
-def _is_column(part: Any) -> bool:
-    """Whether `part` is an array or tensor of anything, even of labels as text."""
-    return isinstance(part, np.ndarray | jax.Array) or is_torch_tensor(part)
