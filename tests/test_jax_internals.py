@@ -1,5 +1,6 @@
 """What Fluxlet assumes about undocumented JAX. A failure here names what a new JAX changed."""
 
+import functools
 import subprocess
 import sys
 
@@ -129,3 +130,37 @@ def test_compiling_calls_back_and_tracing_or_running_does_not():
 def test_argmax_and_argmin_of_float64_compile_while_x64_is_off():
     x = fl.f64(np.array([1.0, 1.0 + 1e-12, 1.0 - 1e-12]))
     assert (int(jnp.argmax(x)), int(jnp.argmin(x))) == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("transform", "records"),
+    [(jax.jit, True), (jax.make_jaxpr, True), (jax.grad, False), (jax.vmap, False), (jvp, False)],
+)
+def test_only_tracing_to_a_jaxpr_records_equations(transform, records):
+    def look(x):
+        return internals.records_equations(internals.current_trace())
+
+    assert seen_under(transform, look) is records
+
+
+def test_a_value_knows_the_trace_that_made_it():
+    assert seen_under(jax.jit, lambda x: internals.trace_of(x) is internals.current_trace())
+    assert internals.trace_of(jnp.ones(2)) is None
+
+
+def test_a_jaxpr_takes_other_equations():
+    closed = jax.make_jaxpr(jax.lax.sin)(0.0)
+    cosine = [closed.eqns[0].replace(primitive=jax.lax.cos_p)]
+    assert jax.extend.core.jaxpr_as_fun(internals.with_equations(closed, cosine))(0.0) == [1]
+    assert internals.with_equations(internals.open_jaxpr(closed), cosine).eqns == cosine
+
+
+@pytest.mark.parametrize("function", [jax.nn.relu, jax.nn.silu])
+def test_a_call_of_a_function_is_recognised(function):
+    def equation(f):
+        return jax.make_jaxpr(lambda x: f(x))(np.ones(2, np.float32)).eqns[0]
+
+    namesake = jax.jit(functools.wraps(function)(lambda x: -x))
+    assert internals.is_call_of(equation(function), function)
+    assert not internals.is_call_of(equation(namesake), function)
+    assert not internals.is_call_of(equation(jax.nn.relu6), function)

@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.core
 import jax.extend.core
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
 from jax.interpreters import mlir
 
 # Traces. A handle must know under which of JAX's transforms it is read, and JAX does not say.
@@ -56,6 +57,16 @@ def past_uncached(trace: Trace, stop: Trace = None) -> Trace:
     return trace
 
 
+def records_equations(trace: Trace) -> bool:
+    """Whether `trace` writes each operation into a jaxpr as it is, without transforming it."""
+    return type(trace).__name__ == "DynamicJaxprTrace"
+
+
+def trace_of(value: object) -> Trace:
+    """The trace that made `value`, or None. JAX lets a value outlive its trace without an error."""
+    return value._trace if isinstance(value, jax.core.Tracer) else None
+
+
 def differs_by_example(value: object) -> bool:
     """Whether `value` is batched by a `jax.vmap`, whose own error could not name the handle."""
     return getattr(value, "batch_dim", None) is not None
@@ -75,6 +86,38 @@ type_and_sharding: Callable[[jax.Array], tuple[ArrayType, jax.sharding.Sharding]
 def slice_type(kind: ArrayType) -> ArrayType:
     """The type of one slice along the first axis, with the sharding that `lax.scan` gives it."""
     return jax.extend.core.mapped_aval(kind.shape[0], 0, kind)  # type: ignore[return-value]
+
+
+# Jaxprs. The manual names their classes, but not how to read or edit one.
+
+
+def open_jaxpr(jaxpr: Jaxpr | ClosedJaxpr) -> Jaxpr:
+    """`jaxpr` without the values of its constants."""
+    return getattr(jaxpr, "jaxpr", jaxpr)  # type: ignore[arg-type]
+
+
+def with_equations(jaxpr: Any, equations: list[JaxprEqn]) -> Any:
+    """A copy of an open or a closed jaxpr that has other equations."""
+    edited = open_jaxpr(jaxpr).replace(eqns=equations)
+    return edited if open_jaxpr(jaxpr) is jaxpr else jaxpr.replace(jaxpr=edited)
+
+
+def is_call_of(equation: JaxprEqn, function: Callable[..., Any]) -> bool:
+    """Whether `equation` is a call of `function`, which is under `jax.jit` or `jax.custom_jvp`.
+
+    The name is not enough: the parts into which a derivative splits the call all keep it.
+    """
+
+    def identity(call: JaxprEqn) -> tuple[object, ...]:
+        (body,) = jax.extend.core.jaxprs_in_params(call.params)
+        return call.primitive, body.debug_info.func_src_info, str(body)
+
+    (body,) = jax.extend.core.jaxprs_in_params(equation.params)
+    if body.debug_info.func_name != function.__name__:
+        return False
+    kinds = (operand.aval for operand in equation.invars)
+    traced = jax.make_jaxpr(lambda *operands: function(*operands))(*kinds)
+    return len(traced.eqns) == 1 and identity(traced.eqns[0]) == identity(equation)
 
 
 # Settings. The manual says how to set them, but not how to read what a `with` block has set.

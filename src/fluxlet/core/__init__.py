@@ -14,6 +14,7 @@ from fluxlet.core.handles.random import RandomStream, next_key, numpy_rng, seed,
 from fluxlet.core.handles.scopes import held_writes, params_as
 from fluxlet.core.model.fmap import fmap, fmap_with_path
 from fluxlet.core.model.grads import Grads
+from fluxlet.core.model.layer_scopes import naming_layers
 from fluxlet.core.model.modes import (
     flags,
     freeze,
@@ -36,9 +37,17 @@ from fluxlet.core.model.params import Params, destructure, load_params, params
 from fluxlet.core.model.paths import Names
 from fluxlet.core.model.printing import call_text
 from fluxlet.core.model.state import load_state, match_state, state
+from fluxlet.core.rewriting.graph import Graph, Node, Replacement, Value
+from fluxlet.core.rewriting.operation import Operation
+from fluxlet.core.rewriting.rewrite import rule
 from fluxlet.core.transforms.control_flow import cond, remat, scan
 from fluxlet.core.transforms.functional import functional
-from fluxlet.core.transforms.gradient import backward, gradient, value_and_gradient
+from fluxlet.core.transforms.gradient import (
+    backward,
+    gradient,
+    reached_gradient,
+    value_and_gradient,
+)
 from fluxlet.core.transforms.shape_inference import autosize, output_shape, summary
 from fluxlet.core.transforms.untrained_check import untrained
 from fluxlet.core.transforms.vmap import vmap

@@ -16,18 +16,15 @@ from fluxlet.core import (
     defer_sizing,
     is_unsized,
     next_key,
-    supervised,
 )
 from fluxlet.nn.init import zeros
-from fluxlet.ops.activations import Activation, gelu_erf, gelu_tanh, relu, swish
+from fluxlet.ops.activations import Activation
 from fluxlet.ops.dtypes import repeated_over
 
 Initialiser = Callable[..., Any]
 # An initialiser, an array or a Param.
 Init = Any
 Parts = list[tuple[str | None, Any]]
-
-_FUSABLE = (relu, gelu_erf, gelu_tanh, swish)
 
 
 class Layer(Module):
@@ -100,29 +97,6 @@ class Weighted(Sized):
 
     def _input(self, x: Any) -> jax.Array:
         return in_type_of(self.weight, x)
-
-
-class Fusing(Weighted):
-    """A layer whose kernel can apply an activation: its own, or the next layer of a `Chain`."""
-
-    activation: Activation | None
-    _apply: Callable[[Any, Activation | None], jax.Array]
-
-    def __call__(self, x: Any) -> jax.Array:
-        return self._apply(x, self.activation)
-
-    @supervised
-    def _call_then(self, x: Any, activation: Activation) -> jax.Array:
-        return self._apply(x, activation)
-
-
-def can_fuse(layer: Any, following: Any) -> bool:
-    """Whether `layer._call_then(x, following)` is a quicker `following(layer(x))`."""
-    return (
-        any(following is activation for activation in _FUSABLE)
-        and type(layer).__call__ is Fusing.__call__
-        and layer.activation is None
-    )
 
 
 def is_wanted(bias: Any) -> bool:

@@ -1,6 +1,5 @@
 """Layers made of other layers. Any callable is a layer."""
 
-import collections
 import functools
 import inspect
 import math
@@ -13,7 +12,7 @@ import jax.numpy as jnp
 
 from fluxlet._checks import checked_callable
 from fluxlet.core import Module, as_array
-from fluxlet.nn._layer import Parts, can_fuse
+from fluxlet.nn._layer import Parts
 from fluxlet.nn.weight_norm import WeightNorm
 from fluxlet.ops.dtypes import repeated_over
 
@@ -98,15 +97,10 @@ class Chain(_Container):
         self._hold(layers, named)
 
     def __call__(self, x: Any, *args: Any, **options: Any) -> Any:
-        layers = collections.deque(self)
         if options:
             self._check_only_first_takes(options)
-        if layers and (args or options):
-            x = layers.popleft()(x, *args, **options)
-        while layers:
-            layer: Any = layers.popleft()
-            fused = layers and can_fuse(layer, layers[0])
-            x = layer._call_then(x, layers.popleft()) if fused else layer(x)
+        for index, layer in enumerate(list(self)):
+            x = layer(x) if index else layer(x, *args, **options)
         return x
 
     def _check_only_first_takes(self, options: dict[str, Any]) -> None:

@@ -7,7 +7,7 @@ import jax
 
 from fluxlet._checks import checked_size
 from fluxlet.nn._arguments import checked_activation, checked_window, spatial_input
-from fluxlet.nn._layer import Fusing, Init, activated
+from fluxlet.nn._layer import Init, Weighted, activated
 from fluxlet.nn.init import glorot_uniform
 from fluxlet.ops.activations import Activation
 from fluxlet.ops.convolution import conv_bias_act, conv_transpose
@@ -15,7 +15,7 @@ from fluxlet.ops.kernels.conv.problem import check_algorithm
 from fluxlet.ops.windows import Padding, Sizes, checked_output_padding, checked_padding, per_axis
 
 
-class _Convolution(Fusing):
+class _Convolution(Weighted):
     def _configure(
         self,
         kernel: Any,
@@ -91,9 +91,9 @@ class Conv(_Convolution):
         options = {"flip": flip, "algorithm": algorithm, "bias": bias, "init": init}
         self._configure(kernel, in_channels, out_channels, activation, **geometry, **options)
 
-    def _apply(self, x: Any, activation: Activation | None) -> jax.Array:
+    def __call__(self, x: Any) -> jax.Array:
         x = self._images(x)
-        return conv_bias_act(x, self.weight, self.bias, activation, **self._options())
+        return conv_bias_act(x, self.weight, self.bias, self.activation, **self._options())
 
 
 class DepthwiseConv(Conv):
@@ -162,7 +162,7 @@ class ConvTranspose(_Convolution):
         options = {"flip": flip, "algorithm": algorithm, "bias": bias, "init": init}
         self._configure(kernel, in_channels, out_channels, activation, **geometry, **options)
 
-    def _apply(self, x: Any, activation: Activation | None) -> jax.Array:
+    def __call__(self, x: Any) -> jax.Array:
         x = self._images(x)
         y = conv_transpose(x, self.weight, output_padding=self.output_padding, **self._options())
-        return activated(y, self.bias, activation)
+        return activated(y, self.bias, self.activation)

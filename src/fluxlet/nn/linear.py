@@ -8,14 +8,14 @@ import jax
 from fluxlet._checks import checked_size
 from fluxlet.core import as_array
 from fluxlet.nn._arguments import as_shape, check_last_axes, checked_activation, checked_features
-from fluxlet.nn._layer import Fusing, Init, Weighted, activated
+from fluxlet.nn._layer import Init, Weighted, activated
 from fluxlet.nn.init import glorot_uniform, ones
 from fluxlet.ops.activations import Activation
 from fluxlet.ops.dense import dense
 from fluxlet.ops.dtypes import repeated_over
 
 
-class Dense(Fusing):
+class Dense(Weighted):
     """`activation(x @ weight + bias)`: `(..., in_features)` to `(..., out_features)`.
 
     Args:
@@ -50,10 +50,10 @@ class Dense(Fusing):
         self.in_features = in_features
         self._create(init, (in_features, self.out_features), bias, (self.out_features,))
 
-    def _apply(self, x: Any, activation: Activation | None) -> jax.Array:
+    def __call__(self, x: Any) -> jax.Array:
         x = self._input(x)
         check_last_axes(x, self.weight.shape[:1])
-        return dense(x, self.weight, self.bias, activation)
+        return dense(x, self.weight, self.bias, self.activation)
 
 
 class Bilinear(Weighted):

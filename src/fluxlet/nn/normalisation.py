@@ -16,7 +16,7 @@ from fluxlet.nn._arguments import (
     checked_features,
     spatial_input,
 )
-from fluxlet.nn._layer import Fusing, Init, Weighted, activated, in_type_of
+from fluxlet.nn._layer import Init, Weighted, activated, in_type_of
 from fluxlet.nn.init import ones, zeros
 from fluxlet.ops.activations import Activation
 from fluxlet.ops.batch_norm import batch_norm
@@ -44,7 +44,7 @@ class _Normalisation(Weighted):
         return {name: v for name, v in super()._settings().items() if self.affine or name != "bias"}
 
 
-class _Tracking(_Normalisation, Fusing):
+class _Tracking(_Normalisation):
     """Normalises each channel, and may keep running statistics for use outside training."""
 
     mean: Any
@@ -64,9 +64,9 @@ class _Tracking(_Normalisation, Fusing):
     def _is_tracked(self) -> bool:
         return self.track_stats and self.mean is not None
 
-    def _by_running_statistics(self, x: jax.Array, activation: Activation | None) -> jax.Array:
-        running = {"mean": self.mean, "var": self.var}
-        return batch_norm(x, self.weight, self.bias, **running, eps=self.eps, activation=activation)
+    def _by_running_statistics(self, x: jax.Array) -> jax.Array:
+        options = {"mean": self.mean, "var": self.var, "eps": self.eps}
+        return batch_norm(x, self.weight, self.bias, **options, activation=self.activation)
 
     def _update(self, mean: jax.Array, biased_var: jax.Array, count: int) -> None:
         for buffer, new in ((self.mean, mean), (self.var, biased_var * count / (count - 1))):
@@ -103,10 +103,10 @@ class BatchNorm(_Tracking):
         self._track(track_stats, momentum)
         self._build_or_wait(self.channels, init=init, bias=bias)
 
-    def _apply(self, x: Any, activation: Activation | None) -> jax.Array:
+    def __call__(self, x: Any) -> jax.Array:
         x = _batch(self._input(x), self.channels)
         if self._is_tracked() and not uses_batch_statistics(self):
-            return self._by_running_statistics(x, activation)
+            return self._by_running_statistics(x)
         count = math.prod(x.shape[:-1])
         if count == 1:
             raise ValueError(
@@ -114,7 +114,7 @@ class BatchNorm(_Tracking):
                 "Drop a last batch of one with DataLoader(partial=False), or use GroupNorm."
             )
         y, mean, var = batch_norm(
-            x, self.weight, self.bias, eps=self.eps, activation=activation, return_stats=True
+            x, self.weight, self.bias, eps=self.eps, activation=self.activation, return_stats=True
         )
         if self._is_tracked() and count != 0:
             self._update(mean, var, count)
@@ -144,17 +144,17 @@ class InstanceNorm(_Tracking):
         self._track(track_stats, momentum)
         self._build_or_wait(self.channels, init=init, bias=bias)
 
-    def _apply(self, x: Any, activation: Activation | None) -> jax.Array:
+    def __call__(self, x: Any) -> jax.Array:
         x = spatial_input(self._input(x), channels=self.channels)
         if self._is_tracked() and not uses_batch_statistics(self):
-            return self._by_running_statistics(x, activation)
+            return self._by_running_statistics(x)
         count, space = math.prod(x.shape[1:-1]), tuple(range(1, x.ndim - 1))
         if count == 1:
             raise ValueError(f"Expected more than one pixel; got an input of shape {x.shape}.")
         if self._is_tracked() and x.size != 0:
             self._update(widened(x).mean(space).mean(0), widened(x).var(space).mean(0), count)
         y = group_norm(x, self.channels, self.weight, self.bias, eps=self.eps)
-        return activated(y, None, activation)
+        return activated(y, None, self.activation)
 
 
 class GroupNorm(_Normalisation):

@@ -1,5 +1,6 @@
 """Array functions. Data is batch first and channels last: `(N, *spatial, C)`."""
 
+from fluxlet.ops import rewrites as _rewrites  # noqa: F401
 from fluxlet.ops.activations import (
     celu,
     clipped_relu,

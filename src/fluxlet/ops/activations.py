@@ -12,15 +12,33 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fluxlet.core import as_array
+from fluxlet.core import Operation, as_array
 from fluxlet.ops.dtypes import as_float, widened
-from fluxlet.ops.kernels.fusion_barrier import keep
 
 Activation = Callable[..., jax.Array]
 
 _SELU_ALPHA = 1.6732632423543772
 _SELU_SCALE = 1.0507009873554805
 SELU_SATURATION = -_SELU_ALPHA * _SELU_SCALE
+
+
+FUSABLE: dict[str, Activation] = {}
+"""The activations that a kernel can apply to its result, by name."""
+
+OPERATIONS: dict[str, Operation] = {}
+"""The same, as the rewrite pass finds them in a traced program."""
+
+
+def _fusable(formula: Activation) -> Activation:
+    name = formula.__name__
+    operation = OPERATIONS[name] = Operation(name, lambda x: (formula(x),))
+
+    @functools.wraps(formula)
+    def activation(x: Any) -> jax.Array:
+        return operation(as_array(x))[0]
+
+    FUSABLE[name] = activation
+    return activation
 
 
 def _rounded_once(formula: Activation) -> Activation:
@@ -39,17 +57,23 @@ def _clip(x: jax.Array, low: float, high: float) -> jax.Array:
     return jnp.where(x <= low, low, jnp.where(x >= high, high, x))
 
 
-@jax.custom_jvp
-def _relu(x: jax.Array) -> jax.Array:
-    return keep(jnp.maximum(x, 0))
+def with_relu_slope(rectify: Activation) -> Activation:
+    """`rectify`, which computes a ReLU, with a derivative that is read from its output.
+
+    That leaves the input with one user: it need not be kept for the backward pass, and XLA can fuse
+    the ReLU into a cuDNN convolution.
+    """
+    differentiable = jax.custom_jvp(rectify)
+
+    @differentiable.defjvp
+    def jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+        y = differentiable(*primals)
+        return y, jnp.where(y <= 0, 0, *tangents)
+
+    return differentiable
 
 
-@_relu.defjvp
-def _relu_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-    # Reading the output leaves the input with one user: it need not be kept for the backward
-    # pass, and XLA can fuse the ReLU into a cuDNN convolution.
-    y = _relu(*primals)
-    return y, jnp.where(y <= 0, 0, *tangents)
+_relu = with_relu_slope(lambda x: jnp.maximum(x, 0))
 
 
 def identity(x: Any) -> jax.Array:
@@ -57,13 +81,14 @@ def identity(x: Any) -> jax.Array:
     return as_array(x)
 
 
+@_fusable
 def relu(x: Any) -> jax.Array:
     """`max(x, 0)`, with slope 0 at 0.
 
     >>> ops.relu(np.array([-1.0, 2.0, np.nan])).tolist()
     [0.0, 2.0, nan]
     """
-    return _relu(as_array(x))
+    return _relu(x)
 
 
 @_rounded_once
@@ -124,18 +149,21 @@ def tanh(x: Any) -> jax.Array:
     return jnp.tanh(x)
 
 
+@_fusable
 @_rounded_once
 def gelu_erf(x: Any) -> jax.Array:
     """`x` times the normal distribution function of `x`. `gelu` is this function."""
     return 0.5 * x * (1 + jax.lax.erf(x * math.sqrt(0.5)))
 
 
+@_fusable
 @_rounded_once
 def gelu_tanh(x: Any) -> jax.Array:
     """GELU's approximation `x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3)))`."""
     return 0.5 * x * (1 + jnp.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
 
 
+@_fusable
 @_rounded_once
 def swish(x: Any) -> jax.Array:
     """`x * sigmoid(x)`. `silu` is this function."""

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from fluxlet.core import Transposed, as_array
+from fluxlet.ops.activations import FUSABLE
 from fluxlet.ops.kernels import dense as kernels
 
 
@@ -23,7 +24,7 @@ def dense(
     _check_shapes(x, w.shape[::-1] if transposed else w.shape, b)
     dtype = jnp.result_type(*(array for array in (x, w, b) if array is not None))
     if jnp.issubdtype(dtype, jnp.floating) and x.ndim > 1:
-        fused = activation if any(activation is f for f in kernels.FUSED_ACTIVATIONS) else None
+        fused = activation if any(activation is f for f in FUSABLE.values()) else None
         x, w, b = x.astype(dtype), w.astype(dtype), None if b is None else b.astype(dtype)
         (y,) = kernels.dense(x, w, b, transposed=transposed, activation=fused)
     else:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fluxlet.core import as_array, modules
+from fluxlet.core import as_array, modules, naming_layers
 from fluxlet.train.batch_arguments import Arguments
 
 Outcome = tuple[Array, dict[str, Array]]
@@ -20,7 +20,8 @@ def call_loss(loss: Callable[..., Any], model: Any, batch: Arguments) -> Any:
     """`loss(model, *batch)`, while it is being traced."""
     before = _numbers(model)
     try:
-        result = loss(model, *batch)
+        with naming_layers([model]):
+            result = loss(model, *batch)
     except TypeError as error:
         if not _accepts(loss, 1 + len(batch)):
             error.add_note(

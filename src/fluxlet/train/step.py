@@ -10,14 +10,13 @@ from jax import Array
 from fluxlet.core import (
     Buffer,
     Jit,
-    Param,
     RandomStream,
     depends_on,
     eagerly,
     held_writes,
     mode,
+    reached_gradient,
     using_stream,
-    value_and_gradient,
 )
 from fluxlet.core.arrays import is_wide
 from fluxlet.core.handles.frames import current_frame
@@ -109,15 +108,13 @@ class Step:
         size, factor = batch_size(batch), self.scale.factor if self.scale else None
         if size == 0:
             raise ValueError("the batch is empty, so there is nothing to train on")
-        reached: set[Param] = set()
 
         def objective(*_: Any) -> tuple[Array, Outcome]:
             loss, metrics = self._outcome(batch)
-            reached.update(current_frame().reached)  # type: ignore[union-attr]
             return loss if factor is None else loss * factor, (loss, metrics)
 
         with held_writes() as writes:
-            (_, (loss, metrics)), grads = value_and_gradient(objective, self.model, has_aux=True)
+            (_, (loss, metrics)), grads, reached = reached_gradient(objective, self.model)
         gradients, owned = {}, self.pipeline.owned
         for i, gradient in by_position(grads, owned).items():
             if (param := owned[i][1]) not in reached:

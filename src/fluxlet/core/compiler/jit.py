@@ -19,6 +19,7 @@ from fluxlet.core.handles.frames import Cell, current_frame
 from fluxlet.core.handles.handle import Handle
 from fluxlet.core.handles.locking import LOCK
 from fluxlet.core.handles.param import Param
+from fluxlet.core.model.layer_scopes import naming_layers
 from fluxlet.core.model.module import Module, restored_on_error
 from fluxlet.core.tracing.dependencies import Token, Watch, label, token_of
 from fluxlet.core.tracing.host_random_check import refusing_global_draws
@@ -133,7 +134,8 @@ class Jit(Transformed):
     ) -> Binding:
         self.reason = reason(*self._latest, watch) if self._latest else "the first call"
         widens = request.is_in_float64(watch)
-        with restored_on_error(member for member in watch.members if isinstance(member, Module)):
+        layers = [member for member in watch.members if isinstance(member, Module)]
+        with restored_on_error(layers), naming_layers(layers):
             staged = request.trace(widens)
             after, surroundings, form = request.survey()
             _refuse_leaks(watch, after)

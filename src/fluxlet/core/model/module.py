@@ -11,6 +11,7 @@ from fluxlet.core.arrays import is_array
 from fluxlet.core.handles import frames
 from fluxlet.core.handles.handle import Handle
 from fluxlet.core.model.error_paths import blame
+from fluxlet.core.model.layer_scopes import call_under_path, layer_paths
 from fluxlet.core.model.printing import Printed
 from fluxlet.core.types import Function
 from fluxlet.tree import Tree, walk
@@ -191,7 +192,9 @@ def supervised(call: Function) -> Function:
                 return observe(self, call, args, kwargs)
             if self._unsized:
                 raise unsized_error("This layer")
-            return call(self, *args, **kwargs)
+            if layer_paths.get() is None:
+                return call(self, *args, **kwargs)
+            return call_under_path(self, functools.partial(call, self, *args, **kwargs))
         except Exception as error:
             blame(error, self)
             raise

@@ -5,18 +5,24 @@ which supplies a new tracer for each. JAX records those as constants of the func
 real values in their places whenever it is evaluated.
 """
 
+import contextvars
+import functools
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias, cast
 
 import jax
+from jax.errors import UnexpectedTracerError
 from jax.extend.core import ClosedJaxpr, Primitive
 
-from fluxlet._jax_internals import ArrayType, Trace, current_trace, eval_jaxpr, on_trace
+from fluxlet._jax_internals import ArrayType, Trace, current_trace, eval_jaxpr, on_trace, trace_of
 from fluxlet.core.arrays import array_signature, is_wide, type_of
 from fluxlet.core.handles import frames
 from fluxlet.core.handles.frames import Cell, Frame
+from fluxlet.core.rewriting.operation import keeping_operations
+from fluxlet.core.rewriting.rewrite import rewriting_is_on, rewritten
 from fluxlet.core.tracing.packing import Packing, pack
 from fluxlet.core.types import ArraySignature, Contents, Operand, Outline
 from fluxlet.tree import Tree
@@ -39,7 +45,8 @@ class Pure:
 
     def __init__(self, closed: ClosedJaxpr, inputs: Sequence[Contents], outputs: Tree) -> None:
         places = {id(tracer): place for place, tracer in enumerate(inputs)}
-        self._jaxpr, self._structure = closed.jaxpr, jax.tree.structure(outputs)
+        self._jaxpr = rewritten(closed.jaxpr) if rewriting_is_on() else closed.jaxpr
+        self._structure = jax.tree.structure(outputs)
         self._sources = [places.get(id(constant)) for constant in closed.consts]
         self._constants = [None if id(c) in places else c for c in closed.consts]
         self.result_types, self.written_types = jax.tree.unflatten(
@@ -54,6 +61,9 @@ class Pure:
         pairs = zip(self._sources, self._constants, strict=True)
         constants = [constant if source is None else inputs[source] for source, constant in pairs]
         return jax.tree.unflatten(self._structure, eval_jaxpr(self._jaxpr, constants))
+
+    def uses_values_of(self, traces: Sequence[Trace]) -> bool:
+        return any(trace_of(value) is trace for value in self._constants for trace in traces)
 
 
 @dataclass
@@ -70,6 +80,12 @@ class Staged:
     noted: list[Dependency]
     """The objects, or attributes of them, on which the function said that it depends."""
 
+    def run(self, pure: Callable[..., Outputs], arguments: Sequence[Operand]) -> Tree:
+        """The result of `pure`, which is ours or a transform of it, on the cells as they are."""
+        results, written = pure(arguments, [frames.read(cell) for cell in self.reads])
+        frames.write(dict(zip(self.writes, written, strict=True)))
+        return self.packing.unpack(results)
+
 
 def stage(
     f: Callable[[list[jax.Array]], Tree],
@@ -82,7 +98,62 @@ def stage(
 
     Results of the types `numbers` become arrays. `resized` gives some cells another type.
     """
-    frame = _StagingFrame(resized or {})
+    trace = functools.partial(_trace, f, kinds, numbers, resized or {})
+    if _rewriting.get() or not rewriting_is_on():
+        return trace()
+    # `call_rewritten` ends a trace early. That breaks a custom derivative which closes over a
+    # traced value, and a value that a loss passes out through a list. Those are traced again.
+    with suppress(UnexpectedTracerError):
+        rewriting = _Rewriting(stages_ahead=True)
+        staged = rewriting.run(trace)
+        if not staged.pure.uses_values_of(rewriting.ended):
+            return staged
+    return _Rewriting(stages_ahead=False).run(trace)
+
+
+def call_rewritten(f: Callable[[], Tree]) -> Tree:
+    """`f()`. While compiling, `f` goes through the rewrite pass before a transform sees it.
+
+    A derivative or a `vmap` splits each Operation into parts that no rule would recognise.
+    """
+    rewriting = _rewriting.get()
+    if not (rewriting and rewriting.stages_ahead and frames.is_being_staged()):
+        return f()
+
+    def call(_: object) -> Tree:
+        frame = cast(_StagingFrame, frames.current_frame())
+        rewriting.ended += (frame.supplier, frame.trace)
+        return f()
+
+    staged = stage(call, [])
+    return staged.run(staged.pure, [])
+
+
+@dataclass
+class _Rewriting:
+    """The outermost `stage`, with the rewrite pass on."""
+
+    stages_ahead: bool
+    """Whether `call_rewritten` traces its function."""
+    ended: list[Trace] = field(default_factory=list)
+    """The traces that it made."""
+
+    def run(self, trace: Callable[[], Staged]) -> Staged:
+        context = contextvars.copy_context()
+        context.run(_rewriting.set, self)
+        return context.run(keeping_operations()(trace))
+
+
+_rewriting = contextvars.ContextVar[_Rewriting | None]("rewriting", default=None)
+
+
+def _trace(
+    f: Callable[[list[jax.Array]], Tree],
+    kinds: Sequence[ArrayType],
+    numbers: tuple[type, ...],
+    resized: Mapping[Cell, ArrayType],
+) -> Staged:
+    frame = _StagingFrame(resized)
     found: list[Any] = []
 
     def evaluate(arguments: list[jax.Array]) -> tuple[list[Operand], list[Contents]]:

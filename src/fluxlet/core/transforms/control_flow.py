@@ -154,10 +154,7 @@ class Remat(Transformed):
         arrays, packing = pack((args, kwargs))
         call = functools.partial(call_packed, self.function, packing)
         staged = stage(call, list(map(type_of, arrays)))
-        pure = jax.checkpoint(staged.pure, **self.options)
-        results, written = pure(arrays, [frames.read(cell) for cell in staged.reads])
-        frames.write(_paired(staged.writes, written))
-        return staged.packing.unpack(results)
+        return staged.run(jax.checkpoint(staged.pure, **self.options), arrays)
 
 
 def _current(cells: Iterable[Cell]) -> dict[Cell, Contents]:

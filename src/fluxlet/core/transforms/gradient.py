@@ -23,6 +23,7 @@ from fluxlet.core.model.params import (
     under_modules,
 )
 from fluxlet.core.tracing.packing import FLOATS, pack
+from fluxlet.core.tracing.staging import call_rewritten
 from fluxlet.core.transforms.untrained_check import BARE_ARRAY, untrained
 from fluxlet.core.types import Contents, Function
 from fluxlet.tree import Layout, Tree, Visit, first_leaves, walk
@@ -55,6 +56,12 @@ def value_and_gradient(
 ) -> tuple[Tree, Tree]:
     """`(value, gradient)`; or `((value, aux), gradient)` if `f` returns `(value, aux)`."""
     return _value_and_gradient(_GradientFrame(has_aux, training), f, wrt, args)
+
+
+def reached_gradient(f: Function, wrt: Tree) -> tuple[Tree, Grads, set[Cell]]:
+    """`value_and_gradient(f, wrt, has_aux=True)`, and the Params that `f` read."""
+    frame = _GradientFrame(has_aux=True, training=True)
+    return *_value_and_gradient(frame, f, wrt, ()), frame.reached
 
 
 def backward(f: Function, wrt: Tree, *args: object) -> jax.Array:
@@ -95,7 +102,7 @@ class _GradientFrame(Frame):
         def evaluate(variables: list[jax.Array]) -> tuple[jax.Array, Tree]:
             nonlocal packing
             with mode(self.training):
-                value, aux = self._checked(f(variables))
+                value, aux = self._checked(call_rewritten(lambda: f(variables)))
             arrays, packing = pack(aux, made_in=self)
             return value, (arrays, list(self.written.values()))
 

@@ -14,6 +14,7 @@ from fluxlet.core.model.module import is_reference
 from fluxlet.core.model.paths import sliced_handles
 from fluxlet.core.tracing.host_random_check import refusing_global_draws
 from fluxlet.core.tracing.packing import NUMBERS, Packing, call_packed, packed_visits
+from fluxlet.core.tracing.staging import call_rewritten
 from fluxlet.core.tracing.transformed import Transformed
 from fluxlet.core.types import ArrayLike, Contents, Function
 from fluxlet.tree import Tree, Visit
@@ -60,7 +61,7 @@ class Vmap(Transformed):
         def call(slices: Iterator[jax.Array]) -> Tree:
             arrays = [x if axis is None else next(slices) for x, axis in mapped]
             with refusing_global_draws(self.function, args, kwargs):
-                return call_packed(self.function, packing, arrays)
+                return call_rewritten(lambda: call_packed(self.function, packing, arrays))
 
         return frame.map(call, batched, options["out_axes"], options["axis_size"])
 

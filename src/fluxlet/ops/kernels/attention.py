@@ -164,5 +164,5 @@ def _backward(residuals: Any, dy: Array, **options: Any) -> Sequence[Array | Non
     return *grad(*residuals, dy, **options), None, dbias, None
 
 
-attention = with_backward(_forward, _backward)
+attention = with_backward("attention", _forward, _backward)
 """`(q, k, v, mask, bias, seeds, *, causal, dropout) -> (y,)`."""

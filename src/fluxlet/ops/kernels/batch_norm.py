@@ -100,4 +100,4 @@ def _backward(saved: Any, dy: Any, dmean: Any, dvar: Any, **options: Any) -> Arr
     return dx, dweight, dbias
 
 
-normalize_batch = with_backward(_forward, _backward)
+normalize_batch = with_backward("normalize_batch", _forward, _backward)

@@ -60,5 +60,5 @@ def _backward(residuals: Any, dlosses: Array) -> tuple[Array, None]:
     return _gradient(*residuals, dlosses)[0], None
 
 
-cross_entropy = with_backward(_forward, _backward)
+cross_entropy = with_backward("cross_entropy", _forward, _backward)
 """`(logits, labels) -> (losses,)`, for wide logits of rank 2 or more and int32 labels."""

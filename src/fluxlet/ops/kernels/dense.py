@@ -106,5 +106,5 @@ def _backward(
     return dx, dw, db
 
 
-dense = with_backward(_forward, _backward, inference=_product)
+dense = with_backward("dense", _forward, _backward, inference=_product)
 """`(x, w, b, *, transposed, activation) -> (y,)`, for one float type and `x` of rank 2 or more."""

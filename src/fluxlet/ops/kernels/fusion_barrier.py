@@ -1,9 +1,4 @@
-"""Making XLA compute an array once.
-
-On the CPU, XLA copies a cheap elementwise operation into each of its users. Along a chain of
-residual sums, every user then reads all the earlier branches again: the cost grows with the square
-of the depth.
-"""
+"""Making XLA compute an array once, by passing it through a call that XLA cannot see into."""
 
 from typing import Any
 
@@ -18,7 +13,7 @@ _LEAST_SIZE = 2**15
 
 def keep(x: jax.Array) -> jax.Array:
     """`x`, which its users will read from memory."""
-    return _keep(x)[0] if x.dtype == "float32" and x.ndim > 1 else x
+    return _keep(x)[0]
 
 
 def _identity(x: jax.Array) -> tuple[jax.Array]:

@@ -70,5 +70,5 @@ def _backward(residuals: Any, dy: Array, **options: Any) -> Sequence[Array]:
     return _gradient(*residuals, dy, **options)
 
 
-layer_norm = with_backward(_forward, _backward)
+layer_norm = with_backward("layer_norm", _forward, _backward)
 """`plain_layer_norm`, for `x` of rank 2 or more and a Python number `eps`."""

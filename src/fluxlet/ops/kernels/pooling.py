@@ -85,10 +85,12 @@ max_pool_gradient = _kernel(_max_pool_gradient, "max_pool_gradient", "input")
 mean_pool_gradient = _kernel(_mean_pool_gradient, "mean_pool_gradient", "input")
 
 max_pool = with_backward(
+    "max_pool",
     lambda x, **options: (_maxima(x, **options), x),
     lambda x, dy, **options: max_pool_gradient(dy, x, **options),
 )
 mean_pool = with_backward(
+    "mean_pool",
     lambda x, **options: (_means(x, **options), None),
     lambda _, dy, **options: mean_pool_gradient(dy, **options),
 )

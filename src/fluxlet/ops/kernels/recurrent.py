@@ -114,5 +114,5 @@ def _inference(*inputs: Any, cell: Cell) -> tuple[Array, ...]:
     return _value(*inputs, cell=cell, keep=False)
 
 
-recur = with_backward(_forward, _backward, inference=_inference)
+recur = with_backward("recur", _forward, _backward, inference=_inference)
 """`(lengths, terms, h, c, hidden_weight, hidden_bias, *, cell) -> (y, *state)`, in one type."""

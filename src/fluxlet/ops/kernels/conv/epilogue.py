@@ -20,7 +20,7 @@ def convolve_bias_relu(
 ) -> jax.Array:
     if b is None and not relu:
         return convolve(x, w, conv)
-    return _differentiable(x, w, b, conv=conv, relu=relu)[0]
+    return conv_with_epilogue(x, w, b, conv=conv, relu=relu)[0]
 
 
 def _conv_bias_relu(x: Any, w: Any, b: Any, *, conv: Convolution, relu: bool) -> Arrays:
@@ -67,4 +67,4 @@ def _backward(saved: Any, dy: jax.Array, *, conv: Convolution, relu: bool) -> Ar
     return data_gradient(dy, w, conv), filter_gradient(x, dy, conv), db
 
 
-_differentiable = with_backward(_forward, _backward)
+conv_with_epilogue = with_backward("conv_with_epilogue", _forward, _backward)

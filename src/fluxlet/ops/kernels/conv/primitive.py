@@ -37,7 +37,7 @@ def filter_gradient(x: jax.Array, dy: jax.Array, conv: Convolution) -> jax.Array
 def _bind(a: jax.Array, b: jax.Array, conv: Convolution, output: Pass) -> jax.Array:
     if has_typed_sharding(a, b):
         return with_xla(conv, output, a, b)
-    return _conv_p.bind(a, b, conv=conv, output=output)
+    return conv_p.bind(a, b, conv=conv, output=output)
 
 
 def _result_type(a: Any, _: Any, *, conv: Convolution, output: Pass) -> Any:
@@ -105,14 +105,14 @@ def _lower_on_cpu(ctx: Any, *operands: Any, conv: Convolution, output: Pass) -> 
     )
 
 
-_conv_p = new_primitive("fluxlet_conv", multiple_results=False)
-_conv_p.def_abstract_eval(_result_type)
+conv_p = new_primitive("fluxlet_conv", multiple_results=False)
+conv_p.def_abstract_eval(_result_type)
 ad.defjvp(
-    _conv_p,
+    conv_p,
     lambda tangent, _, b, *, conv, output: _bind(tangent, b, conv, output),
     lambda tangent, a, _, *, conv, output: _bind(a, tangent, conv, output),
 )
-ad.primitive_transposes[_conv_p] = _transpose
-batching.primitive_batchers[_conv_p] = _batch
-mlir.register_lowering(_conv_p, mlir.lower_fun(_portable, multiple_results=False))
-mlir.register_lowering(_conv_p, _lower_on_cpu, platform="cpu")
+ad.primitive_transposes[conv_p] = _transpose
+batching.primitive_batchers[conv_p] = _batch
+mlir.register_lowering(conv_p, mlir.lower_fun(_portable, multiple_results=False))
+mlir.register_lowering(conv_p, _lower_on_cpu, platform="cpu")

@@ -16,6 +16,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 
 from fluxlet._jax_internals import ArrayType
+from fluxlet.core import Operation
 from fluxlet.ops.kernels.dispatch.kernel import behave_like_function
 from fluxlet.ops.kernels.dispatch.lowering import has_typed_sharding, new_primitive
 
@@ -23,12 +24,13 @@ Arrays = tuple[jax.Array, ...]
 
 
 def with_backward(
+    name: str,
     forward: Callable[..., tuple[Arrays, Any]],
     backward: Callable[..., Sequence[jax.Array | None]],
     *,
     inference: Callable[..., Arrays] | None = None,
-) -> Callable[..., Arrays]:
-    """Join two passes into a function of arrays or None by position, and options by keyword.
+) -> Operation:
+    """Join two passes into one Operation.
 
     `forward(*arguments, **options)` returns a tuple of floating outputs and a tree of residuals.
     `backward(residuals, *cotangents, **options)` returns a gradient for each argument, or None for
@@ -66,7 +68,7 @@ def with_backward(
             return outputs_only(frozen, *arguments)
         return compiled(frozen)(*arguments)
 
-    return operation
+    return Operation(name, operation)
 
 
 def _moves(tangent: Any) -> bool:

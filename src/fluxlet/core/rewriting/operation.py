@@ -1,0 +1,88 @@
+"""Array functions that stay whole in a traced program, so that rules can recognise them."""
+
+import contextvars
+import dataclasses
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+from jax.tree_util import PyTreeDef
+
+from fluxlet._jax_internals import ArrayType, current_trace, records_equations
+
+Arrays = tuple[jax.Array, ...]
+
+_kept_whole = contextvars.ContextVar("kept_whole", default=False)
+
+
+@contextmanager
+def keeping_operations(keep: bool = True) -> Iterator[None]:
+    """A block in which each Operation that is traced becomes one equation."""
+    token = _kept_whole.set(keep)
+    try:
+        yield
+    finally:
+        _kept_whole.reset(token)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Operation:
+    """`function` under a name. It takes arrays or None by position, and options by keyword."""
+
+    name: str
+    function: Callable[..., Sequence[jax.Array]]
+
+    def __call__(self, *arguments: Any, **options: Hashable) -> Arrays:
+        if not _is_kept_whole():
+            return tuple(self.function(*arguments, **options))
+        call, arrays = self.applied_to(arguments, options)
+        return tuple(operation_p.bind(*arrays, call=call))
+
+    def applied_to(
+        self, arguments: Sequence[Any], options: dict[str, Hashable]
+    ) -> tuple["Call", list[Any]]:
+        """The parameter and the operands of the equation that stands for this call."""
+        operands, structure = jax.tree.flatten(tuple(arguments))
+        return Call(self, structure, tuple(sorted(options.items()))), operands
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Call:
+    """An Operation with its options, as a function of just the arrays among its arguments."""
+
+    operation: Operation
+    structure: PyTreeDef
+    options: tuple[tuple[str, Hashable], ...]
+
+    def __call__(self, *arrays: jax.Array) -> list[jax.Array]:
+        arguments = self.structure.unflatten(arrays)
+        with keeping_operations(False):
+            return list(self.operation.function(*arguments, **dict(self.options)))
+
+    def __repr__(self) -> str:
+        return self.operation.name
+
+
+def _is_kept_whole() -> bool:
+    return _kept_whole.get() and records_equations(current_trace())
+
+
+class _Inlined(Primitive):
+    """Under any transform it gives way to its function, so it needs no rule for any of them."""
+
+    multiple_results = True
+
+    def bind(self, *arrays: jax.Array, call: Call) -> list[jax.Array]:  # type: ignore[override]
+        return super().bind(*arrays, call=call) if _is_kept_whole() else call(*arrays)
+
+
+def _result_types(*kinds: ArrayType, call: Call) -> list[ArrayType]:
+    return jax.make_jaxpr(call)(*kinds).out_avals
+
+
+operation_p = _Inlined("fluxlet_operation")
+operation_p.def_abstract_eval(_result_types)
+mlir.register_lowering(operation_p, mlir.lower_fun(lambda *arrays, call: call(*arrays), True))

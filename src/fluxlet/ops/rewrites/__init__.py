@@ -1,0 +1,5 @@
+"""The rules of the pass over a traced program. Importing this package registers them."""
+
+# ruff: noqa: F401, I001
+# In this order: a ReLU gets a barrier only if no kernel has taken it in.
+from fluxlet.ops.rewrites import jax_activations, epilogues, relu_barrier
