@@ -7,6 +7,8 @@ VENV ?= .venv
 EXTRAS ?=
 # The instruction sets of the stand-alone kernel tests; by default all of the processor's family.
 ISAS ?=
+# Their compiler, such as clang++; by default the one that CMake finds.
+COMPILER ?=
 # Passed on to pytest, the benchmark or the installation check.
 ARGS ?=
 
@@ -17,7 +19,7 @@ comma := ,
 BIN := $(VENV)/bin
 TOOLS := $(CURDIR)/.venv-tools/bin
 NATIVE_SOURCES := $(shell find native -name '*.cc' -o -name '*.h')
-BUILD_INPUTS := pyproject.toml $(shell find native -name CMakeLists.txt) $(NATIVE_SOURCES)
+BUILD_INPUTS := pyproject.toml $(shell find native -name CMakeLists.txt -o -name '*.cmake') $(NATIVE_SOURCES)
 INSTALLED := $(VENV)/installed$(if $(EXTRAS),-$(subst $(comma),-,$(EXTRAS)))
 # Without a build, the package runs from src/ on plain XLA.
 UNBUILT := PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" FLUXLET_NATIVE=0
@@ -71,13 +73,17 @@ define kernel_tests
 	"$(TOOLS)/ctest" --test-dir $1 --parallel 2 --output-on-failure --no-tests=error
 endef
 
+# $(call sanitized,NAME,SANITIZERS): in a folder for each compiler, since CMake cannot change it.
+sanitized = $(call kernel_tests,build/$1$(if $(COMPILER),-$(notdir $(COMPILER))),\
+	-DFLUXLET_SANITIZE=$2 $(if $(COMPILER),-DCMAKE_CXX_COMPILER=$(COMPILER)))
+
 test-native: test-asan test-tsan
 
 test-asan: .venv-tools/installed
-	$(call kernel_tests,build/asan,-DFLUXLET_SANITIZE=address$(comma)undefined)
+	$(call sanitized,asan,address$(comma)undefined)
 
 test-tsan: .venv-tools/installed
-	$(call kernel_tests,build/tsan,-DFLUXLET_SANITIZE=thread)
+	$(call sanitized,tsan,thread)
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-arm: .venv-tools/installed

@@ -4,6 +4,6 @@ namespace fluxlet {
 
 // Its output is its input's memory. XLA cannot see through the call, so it computes that array
 // once.
-FLUXLET_KERNEL(keep) { static_cast<void>(call); }
+FLUXLET_KERNEL(keep, float) { static_cast<void>(call); }
 
 }  // namespace fluxlet

@@ -4,6 +4,8 @@
 #include <array>
 #include <cstdint>
 
+#include "kernel.h"
+
 namespace fluxlet {
 
 // Output i reads the inputs i * stride + tap * dilation - before. Those outside are padding.
@@ -13,14 +15,9 @@ struct Axis {
 
 using Window = std::array<Axis, 3>;
 
-inline Window read_window(const int64_t* ints) {
-  Window window;
-  for (Axis& axis : window) {
-    axis = {ints[0], ints[1], ints[2], ints[3], ints[4], ints[5]};
-    ints += 6;
-  }
-  return window;
-}
+// From x to y, which are both (batch, one to three axes, channels). The options `window`, `stride`,
+// `dilation` and `padding_before` have an entry for each of those axes.
+Window read_window(const Call& call, const Shape& x, const Shape& y);
 
 inline int64_t volume(const Window& window, int64_t Axis::* size) {
   return window[0].*size * window[1].*size * window[2].*size;

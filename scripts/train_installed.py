@@ -34,6 +34,7 @@ print(fl.info())
 example = np.ones((2, 8, 8, 8), np.float32), np.ones((3, 3, 8, 8), np.float32)
 route = "native" if "custom_call @fluxlet" in jax.jit(ops.conv).lower(*example).as_text() else "xla"
 assert route == sys.argv[1], f"convolutions run on {route}, not {sys.argv[1]}"
+assert route == "native" or "failed at installation" in fl.info().kernels, "no reason is given"
 
 fl.seed(0)
 model = nn.Chain(

@@ -24,7 +24,11 @@ jobs:
           - command: make demo
           - command: make test EXTRAS=torch
             packages: dataset-fashion-mnist
-          - command: make test-native
+          - command: make test-native COMPILER=g++
+          - command: make test-native COMPILER=clang++
+            packages: clang libclang-rt-dev
+          - command: CXX=clang++ make test-install ARGS=wheel
+            packages: clang
           - command: make test-arm
             packages: g++-aarch64-linux-gnu qemu-user
           - command: make test-package

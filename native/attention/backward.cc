@@ -9,21 +9,36 @@
 namespace fluxlet::attention {
 namespace {
 
+// What the forward pass gave, and the gradient of its output.
+struct Saved {
+  const float *y, *peaks, *shares, *dy;
+
+  template <class T>
+  static Saved read(const Call& call, const Problem& p) {
+    return {call.input<T>(6, p.y_shape()), call.input<float>(7, p.statistics_shape()),
+            call.input<float>(8, p.statistics_shape()), call.input<T>(9, p.y_shape())};
+  }
+};
+
+struct Gradients {
+  float *q, *k, *v;
+};
+
 // The weights of one block of queries and the gradient of their scores, a tile at a time.
 class ScoreGradient {
  public:
-  ScoreGradient(const QueryBlock& block, const Call& call)
+  ScoreGradient(const QueryBlock& block, const Saved& saved)
       : weights(kTileSize),
         dscores(kTileSize),
         block_(block),
         dy_(block.p.value_size * block.width) {
     const int64_t size = block.p.value_size, step = block.p.heads * size;
     const int64_t count = block.queries.size();
-    const float* y = call.input(6) + block.first_row() * size;
-    const float* dy = call.input(9) + block.first_row() * size;
+    const float* y = saved.y + block.first_row() * size;
+    const float* dy = saved.dy + block.first_row() * size;
     pack_transposed(dy, step, size, count, dy_, block.width);
-    std::copy_n(call.input(7) + block.first_statistic(), count, peaks_);
-    std::copy_n(call.input(8) + block.first_statistic(), count, shares_);
+    std::copy_n(saved.peaks + block.first_statistic(), count, peaks_);
+    std::copy_n(saved.shares + block.first_statistic(), count, shares_);
     for (int64_t i = 0; i < count; ++i) means_[i] = dot(y + i * step, dy + i * step, size);
   }
 
@@ -87,34 +102,34 @@ class QueryRows {
 };
 
 // Takes every `stride`th block of keys, from `first`.
-void backward_block(const QueryBlock& block, const Call& call, int64_t first, int64_t stride,
-                    bool accumulate) {
+void backward_block(const QueryBlock& block, const Saved& saved, const Gradients& d, int64_t first,
+                    int64_t stride, bool accumulate) {
   const Problem& p = block.p;
-  ScoreGradient gradient(block, call);
-  const QueryRows q(block, p.q, p.size, p.scale), dy(block, call.input(9), p.value_size, 1);
+  ScoreGradient gradient(block, saved);
+  const QueryRows q(block, p.q, p.size, p.scale), dy(block, saved.dy, p.value_size, 1);
   Scratch<> dq(p.size * block.width);
   std::fill_n(dq.data(), p.size * block.width, 0.f);
   for (int64_t index = first; index < block.key_blocks(); index += stride) {
     const Range keys = block.keys(index);
     if (!gradient.compute(keys)) continue;
-    dy.scatter(gradient.weights, keys, call.output(2));
-    q.scatter(gradient.dscores, keys, call.output(1));
+    dy.scatter(gradient.weights, keys, d.v);
+    q.scatter(gradient.dscores, keys, d.k);
     block.gather(p.k, p.size, keys, gradient.dscores, dq);
   }
-  block.write(dq, p.size, nullptr, call.output(0), accumulate);
+  block.write(dq, p.size, nullptr, d.q, accumulate);
 }
 
-void clear_keys(const Problem& p, const Call& call, int64_t example, int64_t head, Range keys) {
+void clear_keys(const Problem& p, const Gradients& d, int64_t example, int64_t head, Range keys) {
   const int64_t first = p.key_row(example, head, keys.begin);
   for (int64_t row = first; row < first + keys.size() * p.key_heads; row += p.key_heads) {
-    std::fill_n(call.output(1) + row * p.size, p.size, 0.f);
-    std::fill_n(call.output(2) + row * p.value_size, p.value_size, 0.f);
+    std::fill_n(d.k + row * p.size, p.size, 0.f);
+    std::fill_n(d.v + row * p.value_size, p.value_size, 0.f);
   }
 }
 
-void add_bias_gradient(const QueryBlock& block, const Call& call) {
+void add_bias_gradient(const QueryBlock& block, const Saved& saved, float* dbias) {
   const Broadcast<float>& bias = block.p.bias;
-  ScoreGradient gradient(block, call);
+  ScoreGradient gradient(block, saved);
   Scratch<> by_query(kTileSize);
   for (int64_t index = 0; index < block.key_blocks(); ++index) {
     const Range keys = block.keys(index);
@@ -124,7 +139,7 @@ void add_bias_gradient(const QueryBlock& block, const Call& call) {
     for (int64_t i = 0; i < count; ++i) {
       const int64_t at =
           bias.offset(block.example, block.head, block.queries.begin + i, keys.begin);
-      add_rows(by_query + i * kTileKeys, 1, 0, keys.size(), call.output(0) + at);
+      add_rows(by_query + i * kTileKeys, 1, 0, keys.size(), dbias + at);
     }
   }
 }
@@ -134,9 +149,13 @@ void add_bias_gradient(const QueryBlock& block, const Call& call) {
 // -> dq, dk, dv
 // With few heads, each head's blocks of queries and of keys are dealt into `hands`. In each round a
 // thread pairs one hand of queries with one of keys, so that no two threads write the same rows.
-FLUXLET_KERNEL(attention_grad) {
+FLUXLET_KERNEL(attention_grad, float) {
   constexpr int64_t kWantedItems = 16, kLeastKeyBlocks = 4;
-  const Problem p(call);
+  const Problem p = Problem::read<T>(call);
+  const Saved saved = Saved::read<T>(call, p);
+  const Gradients d = {call.output<T>(0, call.input_shape(0)),
+                       call.output<T>(1, call.input_shape(1)),
+                       call.output<T>(2, call.input_shape(2))};
   const int64_t blocks = ceil_div(p.queries, kTileQueries),
                 key_blocks = ceil_div(p.keys, kTileKeys);
   const int64_t problems = p.examples * p.key_heads;
@@ -148,12 +167,12 @@ FLUXLET_KERNEL(attention_grad) {
       const int64_t example = take_digit(item, p.examples);
       const int64_t first_head = take_digit(item, p.key_heads) * p.group(), hand = item;
       for (int64_t index = hand; round == 0 && index < key_blocks; index += hands) {
-        clear_keys(p, call, example, first_head, nth_block(index, kTileKeys, p.keys));
+        clear_keys(p, d, example, first_head, nth_block(index, kTileKeys, p.keys));
       }
       for (int64_t head = first_head; head < first_head + p.group(); ++head) {
         for (int64_t index = hand; index < blocks; index += hands) {
           const QueryBlock block(p, example, head, index);
-          backward_block(block, call, (hand + round) % hands, hands, round > 0);
+          backward_block(block, saved, d, (hand + round) % hands, hands, round > 0);
         }
       }
     });
@@ -161,11 +180,13 @@ FLUXLET_KERNEL(attention_grad) {
 }
 
 // -> dbias. Threads share out only the axes that the bias has.
-FLUXLET_KERNEL(attention_grad_bias) {
-  const Problem p(call);
+FLUXLET_KERNEL(attention_grad_bias, float) {
+  const Problem p = Problem::read<T>(call);
+  const Saved saved = Saved::read<T>(call, p);
   const Broadcast<float>& bias = p.bias;
   const int64_t last = bias.offset(p.examples - 1, p.heads - 1, p.queries - 1, p.keys - 1);
-  std::fill_n(call.output(0), last + 1, 0.f);
+  float* dbias = call.output<float>(0, call.input_shape(4));
+  std::fill_n(dbias, last + 1, 0.f);
   if (bias.key_step == 0) return;  // A softmax ignores what is added to all its scores.
   const auto axis = [](int64_t size, int64_t step) { return Pieces(size, step ? size : 1); };
   const Pieces examples = axis(p.examples, bias.example_step),
@@ -177,7 +198,7 @@ FLUXLET_KERNEL(attention_grad_bias) {
     for (auto [example, end] = examples[item]; example < end; ++example) {
       for (int64_t head = some_heads.begin; head < some_heads.end; ++head) {
         for (int64_t index = some_blocks.begin; index < some_blocks.end; ++index) {
-          add_bias_gradient(QueryBlock(p, example, head, index), call);
+          add_bias_gradient(QueryBlock(p, example, head, index), saved, dbias);
         }
       }
     }

@@ -83,9 +83,10 @@ void attend(const QueryBlock& block, const Outputs& out) {
 }  // namespace
 
 // The inputs of problem.h -> y, peaks, shares
-FLUXLET_KERNEL(attention) {
-  const Problem p(call);
-  const Outputs out = {call.output(0), call.output(1), call.output(2)};
+FLUXLET_KERNEL(attention, float) {
+  const Problem p = Problem::read<T>(call);
+  const Outputs out = {call.output<T>(0, p.y_shape()), call.output<float>(1, p.statistics_shape()),
+                       call.output<float>(2, p.statistics_shape())};
   if (p.queries <= kLanes / 4 && !p.seeds) return attend_one_by_one(call.team, p, out);
   const int64_t blocks = ceil_div(p.queries, kTileQueries);
   // Neighbouring blocks read the same keys, so a thread takes a run of them.

@@ -1,10 +1,9 @@
 // The arguments that all attention kernels share.
 //
 // Inputs: q (N, T, heads, size), k (N, S, key heads, size), v (N, S, key heads, value size), then
-// optionally mask (bytes), bias, and dropout seeds (N, heads, T).
-// ints: N, T, S, heads, key heads, size, value size, causal, the hash below which a weight is
-// dropped, then the four steps of the mask and the four of the bias.
-// reals: the factor of the weights that dropout keeps.
+// optionally mask and bias, which broadcast to (N, heads, T, S), and dropout seeds (N, heads, T).
+// Options: `causal`, the hash `drop_below` which a weight is dropped, and the `keep_factor` of the
+// others.
 #pragma once
 
 #include <cmath>
@@ -19,15 +18,21 @@ namespace fluxlet::attention {
 // An array that broadcasts to (N, heads, T, S): its step along a broadcast axis is 0.
 template <class T>
 struct Broadcast {
-  const T* data;
-  int64_t example_step, head_step, query_step, key_step;
+  const T* data = nullptr;
+  int64_t example_step = 0, head_step = 0, query_step = 0, key_step = 0;
 
-  Broadcast(const T* data, const int64_t* steps)
-      : data(data),
-        example_step(steps[0]),
-        head_step(steps[1]),
-        query_step(steps[2]),
-        key_step(steps[3]) {}
+  // The input at `index`, which may be absent.
+  Broadcast(const Call& call, int index, const Shape& scores) {
+    if (!call.has_input(index)) return;
+    const Shape given = call.input_shape(index);
+    const auto size = [&](int axis) { return given[axis] == 1 ? 1 : scores[axis]; };
+    const auto step = [&](int axis, int64_t dense) { return size(axis) == 1 ? 0 : dense; };
+    data = call.input<T>(index, {size(0), size(1), size(2), size(3)});
+    example_step = step(0, size(1) * size(2) * size(3));
+    head_step = step(1, size(2) * size(3));
+    query_step = step(2, size(3));
+    key_step = step(3, 1);
+  }
   int64_t offset(int64_t example, int64_t head, int64_t query, int64_t key) const {
     return example * example_step + head * head_step + query * query_step + key * key_step;
   }
@@ -43,24 +48,34 @@ struct Problem {
   Broadcast<float> bias;
   const uint32_t* seeds;
 
-  explicit Problem(const Call& call)
-      : examples(call.ints[0]),
-        queries(call.ints[1]),
-        keys(call.ints[2]),
-        heads(call.ints[3]),
-        key_heads(call.ints[4]),
-        size(call.ints[5]),
-        value_size(call.ints[6]),
-        causal(call.ints[7]),
-        drop_below(call.ints[8]),
-        keep_factor(call.reals[0]),
-        scale(1 / std::sqrt(double(size))),
-        q(call.input(0)),
-        k(call.input(1)),
-        v(call.input(2)),
-        mask(call.input<uint8_t>(3), call.ints + 9),
-        bias(call.input(4), call.ints + 13),
-        seeds(call.input<uint32_t>(5)) {}
+  template <class T>
+  static Problem read(const Call& call) {
+    const Shape q = call.input_shape(0), v = call.input_shape(2);
+    const int64_t examples = q[0], queries = q[1], heads = q[2], size = q[3];
+    const int64_t keys = v[1], key_heads = v[2], value_size = v[3];
+    require(key_heads > 0 && heads % key_heads == 0, "the key heads must divide the heads");
+    const Shape scores = {examples, heads, queries, keys};
+    return {examples,
+            queries,
+            keys,
+            heads,
+            key_heads,
+            size,
+            value_size,
+            call.option<bool>("causal"),
+            uint32_t(call.option<int64_t>("drop_below")),
+            float(call.option<double>("keep_factor")),
+            float(1 / std::sqrt(double(size))),
+            call.input<T>(0, {examples, queries, heads, size}),
+            call.input<T>(1, {examples, keys, key_heads, size}),
+            call.input<T>(2, {examples, keys, key_heads, value_size}),
+            {call, 3, scores},
+            {call, 4, scores},
+            call.optional_input<uint32_t>(5, scores.leading())};
+  }
+
+  Shape y_shape() const { return {examples, queries, heads, value_size}; }
+  Shape statistics_shape() const { return {examples, heads, queries}; }
 
   int64_t group() const { return heads / key_heads; }
   int64_t work() const {

@@ -64,7 +64,7 @@ Patches::Patches(const Sweep& sweep, const Box& box, const float* source, Range 
 }
 
 void Patches::fill(const Sweep& sweep, Range images, const float* source, int64_t channels) {
-  const auto& [slices, rows, columns] = plan_.strips;
+  const Strip &slices = plan_.strips[0], &rows = plan_.strips[1], &columns = plan_.strips[2];
   const Line d = sweep.axes[0].source, h = sweep.axes[1].source, w = sweep.axes[2].source;
   const int64_t pitch = plan_.pitch, from_pitch = sweep.source_channels();
   const bool adjoining = columns.step == 1 && pitch == channels && from_pitch == channels;

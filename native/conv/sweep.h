@@ -6,7 +6,6 @@
 #include <vector>
 
 #include "gemm/product.h"
-#include "kernel.h"
 #include "simd/lookahead.h"
 #include "window.h"
 
@@ -15,12 +14,9 @@ namespace fluxlet {
 // Data is (batch, depth, height, width, channels); a filter is (*kernel, in / groups, out).
 struct Convolution {
   int64_t batch, in_channels, out_channels, groups;
-  bool flip, relu;
+  bool flip;
   Window axes;
 
-  static Convolution read(const int64_t* ints) {
-    return {ints[0], ints[1], ints[2], ints[3], ints[4] != 0, ints[5] != 0, read_window(ints + 6)};
-  }
   int64_t filter_size() const {
     return volume(axes, &Axis::kernel) * in_channels / groups * out_channels;
   }
@@ -76,11 +72,6 @@ struct Operands {
   float* target;
   Epilogue epilogue = {};
 };
-
-// For kernels whose inputs are x or dy, then the filter, then a bias or null.
-inline Operands read_operands(const Call& call, const Convolution& conv) {
-  return {call.input(0), call.input(1), call.output(0), {call.input(2), conv.relu}};
-}
 
 Sweep forward_sweep(const Convolution& conv);
 

@@ -1,6 +1,7 @@
 // Winograd's F(4x4, 3x3): 36 small matrix products in place of 144, on blocks that stay in the L2
 // cache. Transforming a block again costs less than fetching it from further away, so an item
 // shares nothing with others but a small filter.
+#include "conv/arguments.h"
 #include "conv/winograd_tiles.h"
 #include "parallel/partial_sums.h"
 
@@ -148,18 +149,19 @@ void sum_tiles(Team& team, const Convolution& conv, const float* x, const float*
   sums.add_up(team);
 }
 
-FLUXLET_KERNEL(winograd_conv_y) {
-  const Convolution conv = Convolution::read(call.ints);
-  TileSweep(forward_sweep(conv), read_operands(call, conv)).run(call.team);
+FLUXLET_KERNEL(winograd_conv_y, float) {
+  const auto [conv, operands] = read_forward<T>(call);
+  TileSweep(forward_sweep(conv), operands).run(call.team);
 }
 
-FLUXLET_KERNEL(winograd_conv_dx) {
-  const Convolution conv = Convolution::read(call.ints);
-  TileSweep(backward_sweeps(conv).front(), read_operands(call, conv)).run(call.team);
+FLUXLET_KERNEL(winograd_conv_dx, float) {
+  const auto [conv, operands] = read_data_gradient<T>(call);
+  TileSweep(backward_sweeps(conv).front(), operands).run(call.team);
 }
 
-FLUXLET_KERNEL(winograd_conv_dw) {
-  sum_tiles(call.team, Convolution::read(call.ints), call.input(0), call.input(1), call.output(0));
+FLUXLET_KERNEL(winograd_conv_dw, float) {
+  const auto [conv, x, dy, dw] = read_filter_gradient<T>(call);
+  sum_tiles(call.team, conv, x, dy, dw);
 }
 
 }  // namespace

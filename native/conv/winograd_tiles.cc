@@ -98,8 +98,8 @@ void transform_tiles(const Sweep& sweep, const Array array, const float* data, R
         rows[i] = i >= band.rows.begin && i < band.rows.end ? data + offset : zeros;
       }
       for_each_vector(to.columns, [&](int64_t c, int64_t lanes) FLUXLET_INLINE_LAMBDA {
-        const auto column = [&, offset = c](int j,
-                                            Vec(&line)[kSize]) mutable FLUXLET_INLINE_LAMBDA {
+        int64_t offset = c;
+        const auto column = [&](int j, Vec(&line)[kSize]) FLUXLET_INLINE_LAMBDA {
           if (!array.w.holds(left + j)) return false;
           FLUXLET_UNROLL
           for (int i = 0; i < kSize; ++i) line[i] = load(rows[i] + offset, lanes);

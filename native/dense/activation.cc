@@ -1,3 +1,4 @@
+#include "array.h"
 #include "dense/matmul.h"
 #include "simd/math.h"
 
@@ -43,6 +44,15 @@ void apply_gate(float* values, float* slopes, int64_t count) {
 }
 
 }  // namespace
+
+Activation activation_named(std::string_view name) {
+  if (name == "identity") return Activation::kIdentity;
+  if (name == "relu") return Activation::kRelu;
+  if (name == "gelu_erf") return Activation::kGeluErf;
+  if (name == "gelu_tanh") return Activation::kGeluTanh;
+  if (name == "swish") return Activation::kSwish;
+  throw ArgumentError("there is no activation named " + std::string(name));
+}
 
 void activate(const Matmul& m, int64_t offset, int64_t count) {
   float* values = m.c + offset;

@@ -5,21 +5,36 @@
 namespace fluxlet {
 
 // x, w, bias? -> y, slopes?
-// ints: rows, inputs, outputs, whether w is stored (outputs, inputs), activation, whether slopes.
-FLUXLET_KERNEL(dense) {
-  const int64_t* n = call.ints;
-  Matmul m = {n[0], n[1], n[2], call.input(0), false, call.input(1), n[3] != 0, call.output(0)};
-  m.bias = call.input(2);
-  m.activation = Activation(n[4]);
-  m.slopes = n[5] ? call.output(1) : nullptr;
+// Options: `transposed` (w is stored as (outputs, inputs)), `activation`, and whether to give
+// `slopes`.
+FLUXLET_KERNEL(dense, float) {
+  const bool transposed = call.option<bool>("transposed");
+  const Shape x = call.input_shape(0);
+  const int64_t inputs = x[-1], outputs = call.input_shape(1)[transposed ? 0 : 1];
+  const Shape w = transposed ? Shape{outputs, inputs} : Shape{inputs, outputs};
+  const Shape y = x.with(-1, outputs);
+  Matmul m = {x.leading().size(),
+              inputs,
+              outputs,
+              call.input<T>(0, x),
+              false,
+              call.input<T>(1, w),
+              transposed,
+              call.output<T>(0, y)};
+  m.bias = call.optional_input<T>(2, {outputs});
+  m.activation = activation_named(call.option<std::string_view>("activation"));
+  m.slopes = call.option<bool>("slopes") ? call.output<T>(1, y) : nullptr;
   multiply(call.team, m);
 }
 
-// x, dy -> dw, dbias. ints: rows, inputs, outputs.
-FLUXLET_KERNEL(dense_grad_weight) {
-  const int64_t* n = call.ints;
-  Matmul m = {n[1], n[0], n[2], call.input(0), true, call.input(1), false, call.output(0)};
-  m.b_sums = call.output(1);
+// x, dy -> dw, dbias
+FLUXLET_KERNEL(dense_grad_weight, float) {
+  const Shape x = call.input_shape(0);
+  const int64_t inputs = x[-1], outputs = call.input_shape(1)[-1];
+  const T* dy = call.input<T>(1, x.with(-1, outputs));
+  float* dw = call.output<float>(0, {inputs, outputs});
+  Matmul m = {inputs, x.leading().size(), outputs, call.input<T>(0, x), true, dy, false, dw};
+  m.b_sums = call.output<float>(1, {outputs});
   multiply(call.team, m);
 }
 

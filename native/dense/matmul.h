@@ -2,13 +2,16 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 
 #include "parallel/team.h"
 
 namespace fluxlet {
 
-// In the order of FUSED_ACTIVATIONS in ops/kernels/dense.py.
 enum class Activation { kIdentity, kRelu, kGeluErf, kGeluTanh, kSwish };
+
+// "identity", or a key of `FUSABLE` in ops/activations.py. Any other name is an ArgumentError.
+Activation activation_named(std::string_view name);
 
 // c = activation(a b + bias), with a of rows x depth and b of depth x columns. An operand that is
 // `transposed` is stored with its axes exchanged; at most one is.

@@ -1,4 +1,4 @@
-// Softmax with the cross-entropy of one label a row. ints: rows, classes.
+// Softmax with the cross-entropy of one label a row.
 #include <cmath>
 
 #include "kernel.h"
@@ -14,7 +14,8 @@ FLUXLET_INLINE Vec shifted(Vec logits, float peak) {
   return logits == kInfinity ? Vec{} : logits - peak;
 }
 
-float largest(const float* x, int64_t size) {
+template <class T>
+float largest(const T* x, int64_t size) {
   Vec peak = splat(-kInfinity);
   for_each_vector(size, [&](int64_t j, int64_t lanes) FLUXLET_INLINE_LAMBDA {
     peak = larger(first_lanes(load(x + j, lanes), lanes, -kInfinity), peak);
@@ -22,17 +23,19 @@ float largest(const float* x, int64_t size) {
   return largest_lane(peak);
 }
 
-float sum_of_exponentials(const float* x, int64_t size, float peak) {
+template <class T>
+float sum_of_exponentials(const T* x, int64_t size, float peak) {
   return row_sum(size, [&](int64_t j, int64_t lanes) FLUXLET_INLINE_LAMBDA {
     return exp(shifted(load(x + j, lanes), peak));
   });
 }
 
 template <class Body>
-void for_each_row(const Call& call, const Body& body) {
-  const int64_t rows = call.ints[0], work = rows * (20 * ceil_div(call.ints[1], kLanes) + 50);
-  const Pieces pieces(rows, 8 * threads_for(call.team, work));
-  share(call.team, work, pieces.count(), [&](int64_t piece) {
+void for_each_row(Team& team, const Shape& logits, const Body& body) {
+  const int64_t rows = logits.leading().size(),
+                work = rows * (20 * ceil_div(logits[-1], kLanes) + 50);
+  const Pieces pieces(rows, 8 * threads_for(team, work));
+  share(team, work, pieces.count(), [&](int64_t piece) {
     for (auto [i, end] = pieces[piece]; i < end; ++i) body(i);
   });
 }
@@ -40,33 +43,44 @@ void for_each_row(const Call& call, const Body& body) {
 }  // namespace
 
 // logits, labels (int32) -> losses, peaks, totals. A label out of range makes the total NaN.
-FLUXLET_KERNEL(cross_entropy) {
-  const int64_t classes = call.ints[1];
-  for_each_row(call, [&](int64_t i) {
-    const float* x = call.input(0) + i * classes;
-    const int32_t label = call.input<int32_t>(1)[i];
+FLUXLET_KERNEL(cross_entropy, float) {
+  const Shape shape = call.input_shape(0), rows = shape.leading();
+  const int64_t classes = shape[-1];
+  const T* logits = call.input<T>(0, shape);
+  const int32_t* labels = call.input<int32_t>(1, rows);
+  float *losses = call.output<float>(0, rows), *peaks = call.output<float>(1, rows);
+  float* totals = call.output<float>(2, rows);
+  for_each_row(call.team, shape, [&](int64_t i) {
+    const T* x = logits + i * classes;
+    const int32_t label = labels[i];
     const bool valid = label >= 0 && label < classes;
     const float peak = largest(x, classes);
     const float total = valid ? sum_of_exponentials(x, classes, peak) : NAN;
-    call.output(0)[i] = valid ? std::log(total) - shifted(splat(x[label]), peak)[0] : NAN;
-    call.output(1)[i] = peak;
-    call.output(2)[i] = total;
+    losses[i] = valid ? std::log(total) - shifted(splat(float(x[label])), peak)[0] : NAN;
+    peaks[i] = peak;
+    totals[i] = total;
   });
 }
 
 // logits, labels, peaks, totals, dlosses -> dlogits, which may take the place of the logits.
-FLUXLET_KERNEL(cross_entropy_grad) {
-  const int64_t classes = call.ints[1];
-  for_each_row(call, [&](int64_t i) {
-    const float* x = call.input(0) + i * classes;
-    float* dx = call.output(0) + i * classes;
-    const int32_t label = call.input<int32_t>(1)[i];
-    const float peak = call.input(2)[i], dloss = call.input(4)[i];
-    const float factor = dloss / call.input(3)[i];
+FLUXLET_KERNEL(cross_entropy_grad, float) {
+  const Shape shape = call.input_shape(0), rows = shape.leading();
+  const int64_t classes = shape[-1];
+  const T* logits = call.input<T>(0, shape);
+  const int32_t* labels = call.input<int32_t>(1, rows);
+  const float *peaks = call.input<float>(2, rows), *totals = call.input<float>(3, rows);
+  const float* dlosses = call.input<float>(4, rows);
+  T* dlogits = call.output<T>(0, shape);
+  for_each_row(call.team, shape, [&](int64_t i) {
+    const T* x = logits + i * classes;
+    T* dx = dlogits + i * classes;
+    const int32_t label = labels[i];
+    const float peak = peaks[i], dloss = dlosses[i];
+    const float factor = dloss / totals[i];
     for_each_vector(classes, [&](int64_t j, int64_t lanes) FLUXLET_INLINE_LAMBDA {
       store(dx + j, factor * exp(shifted(load(x + j, lanes), peak)), lanes);
     });
-    if (label >= 0 && label < classes) dx[label] -= dloss;
+    if (label >= 0 && label < classes) dx[label] = T(float(dx[label]) - dloss);
   });
 }
 

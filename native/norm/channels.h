@@ -16,13 +16,15 @@
 namespace fluxlet {
 
 // The hardware's own prefetching starts afresh on every page.
-FLUXLET_INLINE void fetch_ahead(const float* at) {
+FLUXLET_INLINE void fetch_ahead(const void* at) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(at) + 2048));
 }
-FLUXLET_INLINE Vec read(const float* from, int64_t lanes) {
+template <class T>
+FLUXLET_INLINE Vec read(const T* from, int64_t lanes) {
   return fetch_ahead(from), load(from, lanes);
 }
-FLUXLET_INLINE void write(float* to, Vec value, int64_t lanes) {
+template <class T>
+FLUXLET_INLINE void write(T* to, Vec value, int64_t lanes) {
   fetch_ahead(to), store(to, value, lanes);
 }
 
@@ -31,10 +33,10 @@ struct Channels {
   int64_t size, count, period;
 
   // A period is long enough for one addition to a sum to finish before the next needs it.
-  explicit Channels(const Call& call)
-      : team(call.team),
-        size(call.ints[0]),
-        count(call.ints[1]),
+  Channels(Team& team, const Shape& shape)
+      : team(team),
+        size(shape.size()),
+        count(shape[-1]),
         period(std::min(round_up(128, std::lcm(count, int64_t{16})), size)) {}
 
   int64_t rows() const { return size / count; }

@@ -1,5 +1,5 @@
 // LayerNorm, and RMSNorm, which is the same without centring.
-// ints: rows, size, whether to centre. reals: eps.
+// Options: `centre` and `eps`.
 #include <algorithm>
 #include <cmath>
 
@@ -17,8 +17,11 @@ struct Rows {
   bool centre;
   float eps;
 
-  explicit Rows(const Call& call)
-      : count(call.ints[0]), size(call.ints[1]), centre(call.ints[2]), eps(call.reals[0]) {}
+  Rows(const Call& call, const Shape& shape)
+      : count(shape.leading().size()),
+        size(shape[-1]),
+        centre(call.option<bool>("centre")),
+        eps(call.option<double>("eps")) {}
   int64_t work() const { return 10 * count * ceil_div(size, kLanes); }
   Pieces pieces() const { return Pieces(count, std::min<int64_t>(count * size / 16384, 64)); }
 };
@@ -27,13 +30,14 @@ struct Rows {
 struct Standardiser {
   float mean = 0, scale;
 
-  FLUXLET_INLINE Standardiser(const Rows& rows, const float* x) {
+  template <class T>
+  FLUXLET_INLINE Standardiser(const Rows& rows, const T* x) {
     if (rows.centre) {
       // Summing distances from the first number keeps a large offset from costing digits.
       const float sum = row_sum(rows.size, [&](int64_t j, int64_t lanes) FLUXLET_INLINE_LAMBDA {
-        return load(x + j, lanes) - x[0];
+        return load(x + j, lanes) - float(x[0]);
       });
-      mean = x[0] + sum / rows.size;
+      mean = float(x[0]) + sum / rows.size;
     }
     const float squares = row_sum(rows.size, [&](int64_t j, int64_t lanes) FLUXLET_INLINE_LAMBDA {
       const Vec deviation = load(x + j, lanes) - mean;
@@ -50,8 +54,9 @@ FLUXLET_INLINE Vec weighted(Vec value, const float* weight, int64_t j, int64_t l
 }
 
 // `sums` holds the weight's gradient, then the bias's, each padded to whole vectors.
-FLUXLET_INLINE void backward_row(const Rows& rows, const float* x, const float* weight,
-                                 const float* dy, float* dx, float* sums) {
+template <class T>
+FLUXLET_INLINE void backward_row(const Rows& rows, const T* x, const float* weight, const T* dy,
+                                 T* dx, float* sums) {
   const Standardiser standardise(rows, x);
   float* bias_sums = sums + round_up(rows.size, kLanes);
   const auto terms = [&](int64_t j, int64_t lanes) FLUXLET_INLINE_LAMBDA {
@@ -74,14 +79,18 @@ FLUXLET_INLINE void backward_row(const Rows& rows, const float* x, const float* 
 }  // namespace
 
 // x, weight?, bias? -> y
-FLUXLET_KERNEL(layer_norm) {
-  const Rows rows(call);
+FLUXLET_KERNEL(layer_norm, float) {
+  const Shape shape = call.input_shape(0);
+  const Rows rows(call, shape);
   const Pieces pieces = rows.pieces();
-  const float *weight = call.input(1), *bias = call.input(2);
+  const T* all_x = call.input<T>(0, shape);
+  const float *weight = call.optional_input<float>(1, {rows.size}),
+              *bias = call.optional_input<float>(2, {rows.size});
+  T* all_y = call.output<T>(0, shape);
   share(call.team, rows.work(), pieces.count(), [&](int64_t piece) {
     for (auto [i, end] = pieces[piece]; i < end; ++i) {
-      const float* x = call.input(0) + i * rows.size;
-      float* y = call.output(0) + i * rows.size;
+      const T* x = all_x + i * rows.size;
+      T* y = all_y + i * rows.size;
       const Standardiser standardise(rows, x);
       for_each_vector(rows.size, [&](int64_t j, int64_t lanes) FLUXLET_INLINE_LAMBDA {
         const Vec scaled = weighted(standardise(load(x + j, lanes)), weight, j, lanes);
@@ -92,9 +101,13 @@ FLUXLET_KERNEL(layer_norm) {
 }
 
 // x, weight?, dy -> dx, dweight, dbias
-FLUXLET_KERNEL(layer_norm_grad) {
-  const Rows rows(call);
+FLUXLET_KERNEL(layer_norm_grad, float) {
+  const Shape shape = call.input_shape(0);
+  const Rows rows(call, shape);
   const Pieces pieces = rows.pieces();
+  const T *x = call.input<T>(0, shape), *dy = call.input<T>(2, shape);
+  const float* weight = call.optional_input<float>(1, {rows.size});
+  T* dx = call.output<T>(0, shape);
   const int64_t padded = round_up(rows.size, kLanes);
   Scratch<> partial(pieces.count() * 2 * padded);
   share(call.team, 2 * rows.work(), pieces.count(), [&](int64_t piece) {
@@ -103,14 +116,14 @@ FLUXLET_KERNEL(layer_norm_grad) {
     std::fill_n(sums.data(), 2 * padded, 0.f);
     for (auto [i, end] = pieces[piece]; i < end; ++i) {
       const int64_t at = i * rows.size;
-      backward_row(rows, call.input(0) + at, call.input(1), call.input(2) + at, call.output(0) + at,
-                   sums);
+      backward_row(rows, x + at, weight, dy + at, dx + at, sums);
     }
     std::copy_n(sums.data(), 2 * padded, partial + piece * 2 * padded);
   });
   for (const int half : {0, 1}) {
-    std::fill_n(call.output(1 + half), rows.size, 0.f);
-    add_rows(partial + half * padded, pieces.count(), 2 * padded, rows.size, call.output(1 + half));
+    float* total = call.output<float>(1 + half, {rows.size});
+    std::fill_n(total, rows.size, 0.f);
+    add_rows(partial + half * padded, pieces.count(), 2 * padded, rows.size, total);
   }
 }
 

@@ -19,7 +19,14 @@ FLUXLET_INLINE Vec square_root(Vec value) {
   return value;
 }
 
-void update(const Coefficients c, const float* gradient, float* weight, float* first, float* second,
+template <class T>
+struct Arrays {
+  const T* gradient;
+  float *weight, *first, *second;
+};
+
+template <class T>
+void update(const Coefficients c, const T* gradient, float* weight, float* first, float* second,
             Range range) {
   const auto update_lanes = [&](int64_t i, int64_t count) {
     const Vec g = c.gradient_scale * load(gradient + i, count), x = load(weight + i, count);
@@ -37,17 +44,24 @@ void update(const Coefficients c, const float* gradient, float* weight, float* f
 
 }  // namespace
 
-// ints: the number of arrays n, then their sizes.
 // inputs: n rows of Coefficients, then n gradients.
 // outputs: n weights, n first moments and n second moments, which hold their old values on entry.
-FLUXLET_KERNEL(adam_update) {
-  const int64_t count = call.ints[0];
-  const Blocks blocks(call.ints + 1, count);
-  blocks.for_each(call.team, [&](int64_t, int array, Range range) {
-    const Coefficients& coefficients = call.input<Coefficients>(0)[array];
-    if (coefficients.live == 0) return;
-    update(coefficients, call.input(1 + array), call.output(array), call.output(count + array),
-           call.output(2 * count + array), range);
+FLUXLET_KERNEL(adam_update, float) {
+  constexpr int64_t kColumns = sizeof(Coefficients) / sizeof(float);
+  const int count = call.input_shape(0)[0];
+  const auto* table =
+      reinterpret_cast<const Coefficients*>(call.input<float>(0, {count, kColumns}));
+  std::vector<Arrays<T>> arrays(count);
+  Blocks blocks(count);
+  for (int i = 0; i < count; ++i) {
+    const Shape shape = call.input_shape(1 + i);
+    arrays[i] = {call.input<T>(1 + i, shape), call.output<float>(i, shape),
+                 call.output<float>(count + i, shape), call.output<float>(2 * count + i, shape)};
+    blocks.add(shape.size());
+  }
+  blocks.for_each(call.team, [&](int64_t, int i, Range range) {
+    const Arrays<T>& a = arrays[i];
+    if (table[i].live != 0) update(table[i], a.gradient, a.weight, a.first, a.second, range);
   });
 }
 

@@ -11,14 +11,14 @@ namespace fluxlet {
 
 class Blocks {
  public:
-  Blocks(const int64_t* sizes, int64_t arrays) {
-    blocks_.reserve(arrays);
-    for (int array = 0; array < arrays; ++array) {
-      for (int64_t begin = 0; begin < sizes[array]; begin += kLength) {
-        blocks_.push_back({array, {begin, std::min(begin + kLength, sizes[array])}});
-      }
-      total_ += sizes[array];
+  explicit Blocks(int64_t arrays) { blocks_.reserve(arrays); }
+
+  // Appends the next array.
+  void add(int64_t size) {
+    for (int64_t begin = 0; begin < size; begin += kLength) {
+      blocks_.push_back({arrays_, {begin, std::min(begin + kLength, size)}});
     }
+    ++arrays_, total_ += size;
   }
 
   int64_t count() const { return blocks_.size(); }
@@ -43,6 +43,7 @@ class Blocks {
     Range range;
   };
   std::vector<Block> blocks_;
+  int arrays_ = 0;
   int64_t total_ = 0;
 };
 

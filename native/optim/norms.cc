@@ -11,7 +11,8 @@ namespace {
 // Independent sums, to hide the latency of a multiply-add.
 constexpr int kChains = 4;
 
-double sum_of_squares(const float* x, int64_t count) {
+template <class T>
+double sum_of_squares(const T* x, int64_t count) {
   Vec sums[kChains] = {};
   int64_t i = 0;
   for (; i + kChains * kLanes <= count; i += kChains * kLanes) {
@@ -31,24 +32,31 @@ double sum_of_squares(const float* x, int64_t count) {
   if (!std::isinf(total)) return total;
   // The squares of an exploding gradient leave float32 long before the gradient does.
   total = 0;
-  for (i = 0; i < count; ++i) total += double(x[i]) * x[i];
+  for (i = 0; i < count; ++i) total += double(x[i]) * double(x[i]);
   return total;
 }
 
 }  // namespace
 
-// ints: the number of arrays n, then their sizes. inputs: the n arrays. outputs: their n norms.
-FLUXLET_KERNEL(norms) {
-  const int64_t count = call.ints[0];
-  const Blocks blocks(call.ints + 1, count);
+// n arrays -> their n norms
+FLUXLET_KERNEL(norms, float) {
+  const int count = call.input_count();
+  float* norms = call.output<float>(0, {count});
+  std::vector<const T*> arrays(count);
+  Blocks blocks(count);
+  for (int i = 0; i < count; ++i) {
+    const Shape shape = call.input_shape(i);
+    arrays[i] = call.input<T>(i, shape);
+    blocks.add(shape.size());
+  }
   std::vector<double> partial(blocks.count());
   blocks.for_each(call.team, [&](int64_t block, int array, Range range) {
-    partial[block] = sum_of_squares(call.input(array) + range.begin, range.size());
+    partial[block] = sum_of_squares(arrays[array] + range.begin, range.size());
   });
   for (int64_t array = 0, block = 0; array < count; ++array) {
     double total = 0;
     while (block < blocks.count() && blocks.array_of(block) == array) total += partial[block++];
-    call.output(0)[array] = float(std::sqrt(total));
+    norms[array] = float(std::sqrt(total));
   }
 }
 

@@ -1,4 +1,5 @@
 // Max and mean pooling and their gradients, vectorised across channels.
+// Options: `count_padding` and those of a window.
 #include "kernel.h"
 #include "parallel/range.h"
 #include "parallel/share.h"
@@ -32,8 +33,13 @@ struct Pooling {
   bool count_padding;
   Window axes;
 
-  explicit Pooling(const int64_t* ints)
-      : batch(ints[0]), channels(ints[1]), count_padding(ints[2]), axes(read_window(ints + 3)) {}
+  Pooling(const Call& call, const Shape& x, const Shape& y)
+      : batch(x[0]),
+        channels(x[-1]),
+        count_padding(call.option<bool>("count_padding")),
+        axes(read_window(call, x, y)) {
+    require(y[-1] == channels, "x and y must have the same channels");
+  }
 
   int64_t rows_per_image() const { return axes[0].output * axes[1].output; }
   int64_t work() const {
@@ -92,11 +98,10 @@ struct Pooling {
 };
 
 // Sets each vector of y to reduce(patch, lanes).
-template <class Reduce>
-void pool(const Call& call, const Pooling& pooling, Reduce reduce) {
-  float* y = call.output(0);
-  const Pieces rows(pooling.batch * pooling.rows_per_image(), 8 * call.team.threads());
-  share(call.team, pooling.work(), rows.count(), [&](int64_t item) {
+template <class T, class Reduce>
+void pool(Team& team, const Pooling& pooling, T* y, Reduce reduce) {
+  const Pieces rows(pooling.batch * pooling.rows_per_image(), 8 * team.threads());
+  share(team, pooling.work(), rows.count(), [&](int64_t item) {
     pooling.for_each_output(
         rows[item], {0, pooling.channels}, true,
         [=](const Patch& patch, int64_t at, int64_t lanes)
@@ -106,25 +111,23 @@ void pool(const Call& call, const Pooling& pooling, Reduce reduce) {
 
 // Adds portion(patch, dy, lanes)(number) to each pixel of each patch. An item has whole images of
 // its channels to itself, since windows may overlap.
-template <class Portion>
-void spread(const Call& call, const Pooling& pooling, Portion portion) {
-  const float* dy = call.input(0);
-  float* dx = call.output(0);
+template <class T, class Portion>
+void spread(Team& team, const Pooling& pooling, const T* dy, T* dx, Portion portion) {
   bool overlapping = false, tiled = true;
   for (const Axis& axis : pooling.axes) {
     overlapping |= axis.kernel > axis.stride;
     tiled &= axis.kernel == axis.stride && axis.output * axis.stride - axis.before >= axis.input;
   }
   const int64_t pixels = volume(pooling.axes, &Axis::input), pitch = pooling.channels;
-  const Pieces images(pooling.batch, 8 * call.team.threads());
-  const Pieces channels(pitch, call.team.threads() / images.count(), 16);
-  share(call.team, pooling.work(), images.count() * channels.count(), [&](int64_t item) {
+  const Pieces images(pooling.batch, 8 * team.threads());
+  const Pieces channels(pitch, team.threads() / images.count(), 16);
+  share(team, pooling.work(), images.count() * channels.count(), [&](int64_t item) {
     const Range some_channels = channels[take_digit(item, channels.count())];
     for (int64_t image = images[item].begin; image < images[item].end; ++image) {
-      float* start = dx + image * pixels * pitch + some_channels.begin;
-      if (!tiled && channels.count() == 1) std::fill_n(start, pixels * pitch, 0.0f);
+      T* start = dx + image * pixels * pitch + some_channels.begin;
+      if (!tiled && channels.count() == 1) std::fill_n(start, pixels * pitch, T{});
       for (int64_t i = 0; i < pixels && !tiled && channels.count() > 1; ++i) {
-        std::fill_n(start + i * pitch, some_channels.size(), 0.0f);
+        std::fill_n(start + i * pitch, some_channels.size(), T{});
       }
       const Range rows{image * pooling.rows_per_image(), (image + 1) * pooling.rows_per_image()};
       pooling.for_each_output(
@@ -143,9 +146,12 @@ void spread(const Call& call, const Pooling& pooling, Portion portion) {
 // A NaN beats any number, and nothing beats its equal.
 FLUXLET_INLINE auto beats(Vec value, Vec best) { return ~(value <= best) & (best == best); }
 
-FLUXLET_KERNEL(max_pool) {
-  pool(call, Pooling(call.ints),
-       [x = call.input(0)](const Patch& patch, int64_t lanes) FLUXLET_INLINE_LAMBDA {
+// x -> y
+FLUXLET_KERNEL(max_pool, float) {
+  const Shape x_shape = call.input_shape(0), y_shape = call.output_shape(0);
+  const Pooling pooling(call, x_shape, y_shape);
+  pool(call.team, pooling, call.output<T>(0, y_shape),
+       [x = call.input<T>(0, x_shape)](const Patch& patch, int64_t lanes) FLUXLET_INLINE_LAMBDA {
          Vec best = splat(-__builtin_inff());
          patch.for_each([&](int64_t offset, int32_t) FLUXLET_INLINE_LAMBDA {
            const Vec value = load(x + offset, lanes);
@@ -155,24 +161,30 @@ FLUXLET_KERNEL(max_pool) {
        });
 }
 
-FLUXLET_KERNEL(max_pool_gradient) {
-  spread(call, Pooling(call.ints),
-         [x = call.input(1)](const Patch& patch, Vec dy, int64_t lanes) FLUXLET_INLINE_LAMBDA {
-           Vec best = splat(-__builtin_inff());
-           IntVec winner{};
-           patch.for_each([&](int64_t offset, int32_t number) FLUXLET_INLINE_LAMBDA {
-             const Vec value = load(x + offset, lanes);
-             const auto wins = beats(value, best);
-             best = wins ? value : best, winner = wins ? number + IntVec{} : winner;
-           });
-           return [=](int32_t number) { return winner == number ? dy : Vec{}; };
-         });
+// dy, x -> dx
+FLUXLET_KERNEL(max_pool_gradient, float) {
+  const Shape y_shape = call.input_shape(0), x_shape = call.output_shape(0);
+  const Pooling pooling(call, x_shape, y_shape);
+  spread(call.team, pooling, call.input<T>(0, y_shape), call.output<T>(0, x_shape),
+         [x = call.input<T>(1, x_shape)](const Patch& patch, Vec dy, int64_t lanes)
+             FLUXLET_INLINE_LAMBDA {
+               Vec best = splat(-__builtin_inff());
+               IntVec winner{};
+               patch.for_each([&](int64_t offset, int32_t number) FLUXLET_INLINE_LAMBDA {
+                 const Vec value = load(x + offset, lanes);
+                 const auto wins = beats(value, best);
+                 best = wins ? value : best, winner = wins ? number + IntVec{} : winner;
+               });
+               return [=](int32_t number) { return winner == number ? dy : Vec{}; };
+             });
 }
 
-FLUXLET_KERNEL(mean_pool) {
-  const Pooling pooling(call.ints);
-  pool(call, pooling,
-       [&, x = call.input(0)](const Patch& patch, int64_t lanes) FLUXLET_INLINE_LAMBDA {
+// x -> y
+FLUXLET_KERNEL(mean_pool, float) {
+  const Shape x_shape = call.input_shape(0), y_shape = call.output_shape(0);
+  const Pooling pooling(call, x_shape, y_shape);
+  pool(call.team, pooling, call.output<T>(0, y_shape),
+       [&, x = call.input<T>(0, x_shape)](const Patch& patch, int64_t lanes) FLUXLET_INLINE_LAMBDA {
          // In runs, or the last pixels of a large window would be lost beside the total.
          constexpr int32_t kRun = 256;
          Vec total{}, run{};
@@ -184,11 +196,14 @@ FLUXLET_KERNEL(mean_pool) {
        });
 }
 
-FLUXLET_KERNEL(mean_pool_gradient) {
-  const Pooling pooling(call.ints);
-  spread(call, pooling, [&](const Patch& patch, Vec dy, int64_t) FLUXLET_INLINE_LAMBDA {
-    return [each = dy / pooling.divisor(patch)](int32_t) { return each; };
-  });
+// dy -> dx
+FLUXLET_KERNEL(mean_pool_gradient, float) {
+  const Shape y_shape = call.input_shape(0), x_shape = call.output_shape(0);
+  const Pooling pooling(call, x_shape, y_shape);
+  spread(call.team, pooling, call.input<T>(0, y_shape), call.output<T>(0, x_shape),
+         [&](const Patch& patch, Vec dy, int64_t) FLUXLET_INLINE_LAMBDA {
+           return [each = dy / pooling.divisor(patch)](int32_t) { return each; };
+         });
 }
 
 }  // namespace

@@ -15,30 +15,38 @@
 namespace fluxlet::recurrent {
 namespace {
 
-template <class Cell>
+template <class Cell, class T>
 class Backward {
  public:
   explicit Backward(const Call& call)
-      : call_(call),
-        n_(call),
+      : team_(call.team),
+        n_(call, kGates),
         depth_(kGates * n_.units),
         panels_(ceil_div(n_.units, kPanel)),
+        gates_(call.input<float>(1, n_.sequence(kGates))),
+        memos_(call.input<float>(2, n_.sequence())),
+        trail_(call.input<float>(3, n_.sequence())),
+        trail_start_(call.input<float>(4, n_.state())),
+        hidden_weight_(call.input<T>(5, {n_.units, depth_})),
+        dy_(call.optional_input<T>(6, n_.sequence())),
+        last_dh_(call.optional_input<T>(7, n_.state())),
+        last_dc_(call.optional_input<T>(8, n_.state())),
         weight_(panels_ * depth_ * kPanel),
-        dterms_(call.output(0)),
-        dh_(call.output(1)),
-        dc_(Cell::kHasCell ? call.output(2) : nullptr),
-        dhidden_(Cell::kHasCell ? dterms_ : call.output(2)) {}
+        dterms_(call.output<float>(0, n_.sequence(kGates))),
+        dh_(call.output<float>(1, n_.state())),
+        dc_(Cell::kHasCell ? call.output<float>(2, n_.state()) : nullptr),
+        dhidden_(Cell::kHasCell ? dterms_ : call.output<float>(2, n_.sequence(kGates))) {}
 
   void run() {
-    start(call_.input(7), dh_);
-    if (dc_) start(call_.input(8), dc_);
-    share(call_.team, depth_ * n_.units / 2, panels_, [&](int64_t panel) {
+    start(last_dh_, dh_);
+    if (dc_) start(last_dc_, dc_);
+    share(team_, depth_ * n_.units / 2, panels_, [&](int64_t panel) {
       const Range units = units_of(panel);
-      pack_transposed(call_.input(5) + units.begin * depth_, depth_, depth_, units.size(),
+      pack_transposed(hidden_weight_ + units.begin * depth_, depth_, depth_, units.size(),
                       weight_ + panel * depth_ * kPanel, kPanel);
     });
     // The last turn, at step -1, carries the gradient into the first state.
-    run_turns(call_.team, n_, kGates, n_.steps + 1, panels_,
+    run_turns(team_, n_, kGates, n_.steps + 1, panels_,
               [&](int64_t turn, Range examples, Range panels) {
                 step(n_.steps - 1 - turn, examples, panels);
               });
@@ -47,7 +55,7 @@ class Backward {
  private:
   static constexpr int64_t kGates = Cell::kGates;
 
-  void start(const float* given, float* d) const {
+  void start(const T* given, float* d) const {
     const int64_t size = n_.examples * n_.units;
     given ? std::copy_n(given, size, d) : std::fill_n(d, size, 0.f);
   }
@@ -79,11 +87,11 @@ class Backward {
   FLUXLET_INLINE void prefetch(int64_t t, int64_t example, int64_t unit) const {
     const int64_t row = (example * n_.steps + t) * n_.units;
     for (int g = 0; g < kGates; ++g) {
-      __builtin_prefetch(call_.input(1) + row * kGates + g * n_.units + unit);
+      __builtin_prefetch(gates_ + row * kGates + g * n_.units + unit);
     }
-    __builtin_prefetch(call_.input(2) + row + unit);
-    if (t > 0) __builtin_prefetch(call_.input(3) + row - n_.units + unit);
-    if (call_.input(6)) __builtin_prefetch(call_.input(6) + row + unit);
+    __builtin_prefetch(memos_ + row + unit);
+    if (t > 0) __builtin_prefetch(trail_ + row - n_.units + unit);
+    if (dy_) __builtin_prefetch(dy_ + row + unit);
   }
 
   FLUXLET_INLINE void update(int64_t t, int64_t example, int64_t unit) const {
@@ -91,12 +99,11 @@ class Backward {
     const int64_t at = example * units + unit, first_gate = row * kGates + unit;
     Vec gates[kGates] = {}, dhidden[kGates] = {};
     if (n_.live(example, t)) {
-      for (int g = 0; g < kGates; ++g)
-        gates[g] = load(call_.input(1) + first_gate + g * units, lanes);
+      for (int g = 0; g < kGates; ++g) gates[g] = load(gates_ + first_gate + g * units, lanes);
       State d = {load(dh_ + at, lanes), Cell::kHasCell ? load(dc_ + at, lanes) : Vec{}};
-      if (call_.input(6)) d.h += load(call_.input(6) + row + unit, lanes);
-      const float* old = t == 0 ? call_.input(4) + at : call_.input(3) + row - units + unit;
-      Cell::backward(gates, dhidden, load(call_.input(2) + row + unit, lanes), load(old, lanes), d);
+      if (dy_) d.h += load(dy_ + row + unit, lanes);
+      const float* old = t == 0 ? trail_start_ + at : trail_ + row - units + unit;
+      Cell::backward(gates, dhidden, load(memos_ + row + unit, lanes), load(old, lanes), d);
       store(dh_ + at, d.h, lanes);
       if (Cell::kHasCell) store(dc_ + at, d.c, lanes);
     }
@@ -106,16 +113,18 @@ class Backward {
     }
   }
 
-  const Call& call_;
+  Team& team_;
   const Sizes n_;
   const int64_t depth_, panels_;
+  const float *gates_, *memos_, *trail_, *trail_start_;
+  const T *hidden_weight_, *dy_, *last_dh_, *last_dc_;
   const Scratch<> weight_;  // Transposed.
   float *dterms_, *dh_, *dc_, *dhidden_;
 };
 
 }  // namespace
 
-FLUXLET_KERNEL(lstm_grad) { Backward<Lstm>(call).run(); }
-FLUXLET_KERNEL(gru_grad) { Backward<Gru>(call).run(); }
+FLUXLET_KERNEL(lstm_grad, float) { Backward<Lstm, T>(call).run(); }
+FLUXLET_KERNEL(gru_grad, float) { Backward<Gru, T>(call).run(); }
 
 }  // namespace fluxlet::recurrent

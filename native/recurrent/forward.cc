@@ -1,7 +1,7 @@
 // A gated recurrent layer over whole sequences, given the input's term of each gate.
 //
 // lengths?, terms, h, c?, hidden weight, hidden bias? -> y, last h, last c, gates?, memos?
-// ints: those of Sizes, then whether to keep gates and memos. The gates may take the terms' place.
+// The option `keep` asks for gates and memos. The gates may take the terms' place.
 #include <algorithm>
 
 #include "gemm/product.h"
@@ -13,27 +13,34 @@ namespace fluxlet::recurrent {
 namespace {
 
 // A panel of the hidden weight holds every gate of one vector of units, and then their biases.
-template <class Cell>
+template <class Cell, class T>
 class Forward {
  public:
   explicit Forward(const Call& call)
-      : call_(call),
-        n_(call),
+      : team_(call.team),
+        n_(call, kGates),
         panels_(ceil_div(n_.units, kLanes)),
+        terms_(call.input<T>(1, n_.sequence(kGates))),
+        first_h_(call.input<T>(2, n_.state())),
+        first_c_(Cell::kHasCell ? call.input<T>(3, n_.state()) : nullptr),
+        hidden_weight_(call.input<T>(4, {n_.units, kGates * n_.units})),
+        hidden_bias_(call.optional_input<T>(5, {kGates * n_.units})),
         weight_(panels_ * (n_.units + 1) * kWidth),
-        y_(call.output(0)),
-        h_(call.output(1)),
-        c_(Cell::kHasCell ? call.output(2) : nullptr),
-        gates_(call.ints[3] ? call.output(2 + Cell::kHasCell) : nullptr),
-        memos_(call.ints[3] ? call.output(3 + Cell::kHasCell) : nullptr) {}
+        y_(call.output<T>(0, n_.sequence())),
+        h_(call.output<float>(1, n_.state())),
+        c_(Cell::kHasCell ? call.output<float>(2, n_.state()) : nullptr) {
+    if (!call.option<bool>("keep")) return;
+    gates_ = call.output<float>(2 + Cell::kHasCell, n_.sequence(kGates));
+    memos_ = call.output<float>(3 + Cell::kHasCell, n_.sequence());
+  }
 
   void run() {
-    std::copy_n(call_.input(2), n_.examples * n_.units, h_);
-    if (c_) std::copy_n(call_.input(3), n_.examples * n_.units, c_);
-    const Pieces runs(panels_, call_.team.threads());
-    share(call_.team, 8 * kGates * n_.units * panels_, runs.count(),
+    std::copy_n(first_h_, n_.examples * n_.units, h_);
+    if (c_) std::copy_n(first_c_, n_.examples * n_.units, c_);
+    const Pieces runs(panels_, team_.threads());
+    share(team_, 8 * kGates * n_.units * panels_, runs.count(),
           [&](int64_t i) { pack_panels(runs[i]); });
-    run_turns(call_.team, n_, kGates, n_.steps, panels_,
+    run_turns(team_, n_, kGates, n_.steps, panels_,
               [&](int64_t t, Range examples, Range panels) { step(t, examples, panels); });
   }
 
@@ -44,8 +51,8 @@ class Forward {
 
   void pack_panels(Range panels) const {
     const int64_t units = n_.units;
-    for (int64_t k = 0; k < units + (call_.input(5) != nullptr); ++k) {
-      const float* row = k < units ? call_.input(4) + k * kGates * units : call_.input(5);
+    for (int64_t k = 0; k < units + (hidden_bias_ != nullptr); ++k) {
+      const T* row = k < units ? hidden_weight_ + k * kGates * units : hidden_bias_;
       for (int64_t g = 0; g < kGates; ++g) {
         for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
           const Vec some = load(row + g * units + panel * kLanes, units - panel * kLanes);
@@ -59,11 +66,11 @@ class Forward {
   void step(int64_t t, Range examples, Range panels) const {
     const int64_t units = n_.units, width = panels.size() * kWidth + 16;
     const int64_t h_step = t == 0 ? units : n_.steps * units;
-    const float* old_h = (t == 0 ? call_.input(2) : y_ + (t - 1) * units) + examples.begin * h_step;
+    const T* old_h = (t == 0 ? first_h_ : y_ + (t - 1) * units) + examples.begin * h_step;
     Scratch<> hidden(examples.size() * width);
     for (int64_t i = 0; i < panels.size() && n_.any_live(examples, t); ++i) {
       const float* b = panel_at(panels.begin + i);
-      const Epilogue bias = {call_.input(5) ? b + units * kWidth : nullptr};
+      const Epilogue bias = {hidden_bias_ ? b + units * kWidth : nullptr};
       multiply(Product<Stride>{examples.size(),
                                units,
                                kWidth,
@@ -89,7 +96,7 @@ class Forward {
   FLUXLET_INLINE void prefetch(int64_t t, int64_t example, int64_t unit) const {
     const int64_t row = (example * n_.steps + t) * n_.units;
     for (int g = 0; g < kGates; ++g) {
-      __builtin_prefetch(call_.input(1) + row * kGates + g * n_.units + unit);
+      __builtin_prefetch(terms_ + row * kGates + g * n_.units + unit);
     }
     __builtin_prefetch(y_ + row + unit, 1);
     if (memos_) __builtin_prefetch(memos_ + row + unit, 1);
@@ -101,8 +108,7 @@ class Forward {
     Vec gates[kGates] = {}, memo = {};
     State state = {};
     if (n_.live(example, t)) {
-      for (int g = 0; g < kGates; ++g)
-        gates[g] = load(call_.input(1) + first_gate + g * units, lanes);
+      for (int g = 0; g < kGates; ++g) gates[g] = load(terms_ + first_gate + g * units, lanes);
       state = {load(h_ + at, lanes), Cell::kHasCell ? load(c_ + at, lanes) : Vec{}};
       memo = Cell::forward(gates, hidden, state);
       store(h_ + at, state.h, lanes);
@@ -114,16 +120,18 @@ class Forward {
     store(memos_ + row + unit, memo, lanes);
   }
 
-  const Call& call_;
+  Team& team_;
   const Sizes n_;
   const int64_t panels_;
+  const T *terms_, *first_h_, *first_c_, *hidden_weight_, *hidden_bias_;
   const Scratch<> weight_;
-  float *y_, *h_, *c_, *gates_, *memos_;
+  T* y_;
+  float *h_, *c_, *gates_ = nullptr, *memos_ = nullptr;
 };
 
 }  // namespace
 
-FLUXLET_KERNEL(lstm) { Forward<Lstm>(call).run(); }
-FLUXLET_KERNEL(gru) { Forward<Gru>(call).run(); }
+FLUXLET_KERNEL(lstm, float) { Forward<Lstm, T>(call).run(); }
+FLUXLET_KERNEL(gru, float) { Forward<Gru, T>(call).run(); }
 
 }  // namespace fluxlet::recurrent

@@ -11,16 +11,20 @@
 
 namespace fluxlet::recurrent {
 
-// Sequences are (examples, steps, ...). ints: examples, steps, units. Input 0: lengths? (int32).
+// Sequences are (examples, steps, ...). Input 0 is lengths? (int32), and input 1 has a
+// term of each gate for each unit.
 struct Sizes {
   int64_t examples, steps, units;
   const int32_t* lengths;
 
-  explicit Sizes(const Call& call)
-      : examples(call.ints[0]),
-        steps(call.ints[1]),
-        units(call.ints[2]),
-        lengths(call.input<int32_t>(0)) {}
+  Sizes(const Call& call, int64_t gates)
+      : examples(call.input_shape(1)[0]),
+        steps(call.input_shape(1)[1]),
+        units(call.input_shape(1)[2] / gates),
+        lengths(call.optional_input<int32_t>(0, {examples})) {}
+
+  Shape state() const { return {examples, units}; }
+  Shape sequence(int64_t per_unit = 1) const { return {examples, steps, per_unit * units}; }
 
   bool live(int64_t example, int64_t step) const { return !lengths || step < lengths[example]; }
   bool any_live(Range some, int64_t step) const {

@@ -9,10 +9,12 @@ namespace {
 struct Layout {
   std::vector<int64_t> steps = std::vector<int64_t>(4);
   int64_t size = 1;
+  Shape sizes = {1, 1, 1, 1};
 
   explicit Layout(const std::vector<int64_t>& shape) {
     for (int axis = 3; axis >= 0; --axis) {
-      if (shape[axis] > 1 && between(0, 2)) steps[axis] = size, size *= shape[axis];
+      if (shape[axis] > 1 && between(0, 2))
+        steps[axis] = size, size *= shape[axis], sizes = sizes.with(axis, shape[axis]);
     }
   }
   int64_t at(int64_t n, int64_t h, int64_t t, int64_t s) const {
@@ -65,32 +67,35 @@ struct Case {
 void check(Case c) {
   const int64_t rows = c.examples * c.queries * c.heads,
                 key_rows = c.examples * c.keys * c.key_heads;
-  const std::vector<int64_t> sizes = {rows * c.size, key_rows * c.size, key_rows * c.value_size};
-  const Floats q = normal(sizes[0]), k = normal(sizes[1]), v = normal(sizes[2]);
+  const Floats q = normal(rows * c.size), k = normal(key_rows * c.size),
+               v = normal(key_rows * c.value_size);
   const Floats bias = normal(c.bias_layout.size), dy = normal(rows * c.value_size);
   for (int64_t i = 0; i < c.mask_layout.size; ++i) c.mask.push_back(between(0, 3) > 0);
   for (int64_t i = 0; i < rows; ++i) c.seeds.push_back(between(0, UINT32_MAX));
   c.wide = {widened(q), widened(k), widened(v), widened(bias)};
 
-  std::vector<int64_t> ints = {c.examples, c.queries,    c.keys,   c.heads,         c.key_heads,
-                               c.size,     c.value_size, c.causal, int64_t{1} << 31};
-  for (const Layout& layout : {c.mask_layout, c.bias_layout}) {
-    for (const int64_t step : layout.steps) ints.push_back(step);
-  }
-  std::vector<const void*> inputs = {q.data(),
-                                     k.data(),
-                                     v.data(),
-                                     c.masked ? c.mask.data() : nullptr,
-                                     c.biased ? bias.data() : nullptr,
-                                     c.dropped ? c.seeds.data() : nullptr};
-  const auto forward = run("attention", inputs, {rows * c.value_size, rows, rows}, ints, {2});
+  const Options options = {
+      {"causal", c.causal}, {"drop_below", int64_t{1} << 31}, {"keep_factor", 2.0}};
+  const Shape q_shape = {c.examples, c.queries, c.heads, c.size},
+              y_shape = q_shape.with(3, c.value_size);
+  const Shape k_shape = {c.examples, c.keys, c.key_heads, c.size},
+              v_shape = k_shape.with(3, c.value_size);
+  const Shape statistic = {c.examples, c.heads, c.queries};
+  std::vector<Given> inputs = {{q, q_shape},
+                               {k, k_shape},
+                               {v, v_shape},
+                               Given(c.mask, c.mask_layout.sizes).only_if(c.masked),
+                               Given(bias, c.bias_layout.sizes).only_if(c.biased),
+                               Given(c.seeds, statistic).only_if(c.dropped)};
+  const auto forward = run("attention", inputs, {y_shape, statistic, statistic}, options);
   expect_close(forward[0], c.expected(), "y");
 
-  for (const Floats& saved : forward) inputs.push_back(saved.data());
-  inputs.push_back(dy.data());
-  auto gradients = run("attention_grad", inputs, sizes, ints, {2});
+  inputs.insert(
+      inputs.end(),
+      {{forward[0], y_shape}, {forward[1], statistic}, {forward[2], statistic}, {dy, y_shape}});
+  auto gradients = run("attention_grad", inputs, {q_shape, k_shape, v_shape}, options);
   if (c.biased) {
-    gradients.push_back(run("attention_grad_bias", inputs, {c.bias_layout.size}, ints, {2})[0]);
+    gradients.push_back(run("attention_grad_bias", inputs, {c.bias_layout.sizes}, options)[0]);
   }
   for (size_t i = 0; i < gradients.size(); ++i) {
     expect_gradient(gradients[i], c.wide[i], [&] { return inner(c.expected(), dy); }, "a gradient");

@@ -11,15 +11,15 @@ void check_batch_norm(int64_t rows, int64_t channels, bool relu) {
   const int64_t size = rows * channels;
   const Floats x = normal(size), dy = normal(size), weight = normal(channels),
                bias = normal(channels);
-  const std::vector<int64_t> ints{size, channels, relu, 1};
-  const auto moments = run("batch_moments", {x.data()}, {channels, channels}, ints);
-  std::vector<const void*> inputs{x.data(),      moments[0].data(), moments[1].data(),
-                                  weight.data(), bias.data(),       dy.data()};
-  const Floats y = run("batch_normalize", inputs, {size}, ints, {kEps})[0];
-  const auto sums = run("batch_norm_sums", inputs, {channels, channels}, ints, {kEps});
-  inputs.push_back(sums[0].data());
-  inputs.push_back(sums[1].data());
-  const Floats dx = run("batch_norm_gradient", inputs, {size}, ints, {kEps})[0];
+  const Options options = {{"eps", kEps}, {"relu", relu}, {"shards", int64_t{1}}};
+  const Shape all = {rows, channels}, each = {channels};
+  const auto moments = run("batch_moments", {Given(x, all)}, {each, each});
+  std::vector<Given> inputs{{x, all},       {moments[0], each}, {moments[1], each},
+                            {weight, each}, {bias, each},       {dy, all}};
+  const Floats y = run("batch_normalize", inputs, {all}, options)[0];
+  const auto sums = run("batch_norm_sums", inputs, {each, each}, options);
+  for (const Floats& sum : sums) inputs.emplace_back(sum, each);
+  const Floats dx = run("batch_norm_gradient", inputs, {all}, options)[0];
 
   Doubles mean(channels), var(channels), dweight(channels), dbias(channels), true_y(size),
       true_dx(size);
@@ -61,10 +61,9 @@ FLUXLET_TEST(bias_gradients) {
       all_sums[i % channels] += dy[i];
       passed_sums[i % channels] += passed[i] = y[i] > 0 ? dy[i] : 0;
     }
-    expect_close(run("bias_gradient", {dy.data()}, {channels}, {size, channels})[0], all_sums,
-                 "db");
-    const auto both =
-        run("relu_bias_gradient", {dy.data(), y.data()}, {size, channels}, {size, channels});
+    const Shape all = {rows, channels}, each = {channels};
+    expect_close(run("bias_gradient", {Given(dy, all)}, {each})[0], all_sums, "db");
+    const auto both = run("relu_bias_gradient", {Given(dy, all), Given(y, all)}, {all, each});
     expect_close(both[0], passed, "dy behind the ReLU");
     expect_close(both[1], passed_sums, "db behind the ReLU");
   }

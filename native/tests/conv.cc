@@ -33,15 +33,19 @@ void check(const std::string& algorithm, const Case& c) {
   });
   for (size_t i = 0; i < y.size(); ++i) y[i] = std::max(y[i] + bias[i % out], relu ? 0 : -1e30);
 
-  const auto pass = [&](const std::string& name, const std::vector<const void*>& inputs,
-                        const Doubles& expected) {
-    const auto ints = with_window({c.batch, in, out, c.groups, flip, relu && name == "y"}, c.axes);
+  const WindowOptions window(c.axes);
+  const Options options = window.with({{"groups", c.groups}, {"flip", flip}, {"relu", relu}});
+  const auto pass = [&](const std::string& name, const std::vector<Given>& inputs,
+                        const Shape& shape, const Doubles& expected) {
     const std::string kernel = algorithm + "_conv_" + name;
-    expect_close(run(kernel, inputs, {int64_t(expected.size())}, ints)[0], expected, kernel);
+    expect_close(run(kernel, inputs, {shape}, options)[0], expected, kernel);
   };
-  pass("y", {x.data(), w.data(), bias.data()}, y);
-  pass("dx", {dy.data(), w.data(), nullptr}, dx);
-  pass("dw", {x.data(), dy.data(), nullptr}, dw);
+  const Shape x_shape = shape_of(c.batch, c.axes, &Axis::input, in);
+  const Shape y_shape = shape_of(c.batch, c.axes, &Axis::output, out);
+  const Shape w_shape = {c.axes[0].kernel, c.axes[1].kernel, c.axes[2].kernel, c.inputs, out};
+  pass("y", {Given(x, x_shape), Given(w, w_shape), Given(bias, {out})}, y_shape, y);
+  pass("dx", {Given(dy, y_shape), Given(w, w_shape)}, x_shape, dx);
+  pass("dw", {Given(x, x_shape), Given(dy, y_shape)}, w_shape, dw);
 }
 
 Window square(int64_t size, int64_t kernel, int64_t stride = 1) {

@@ -5,6 +5,8 @@
 namespace fluxlet::testing {
 namespace {
 
+constexpr std::string_view kActivations[] = {"identity", "relu", "gelu_erf", "gelu_tanh", "swish"};
+
 double activated(int64_t activation, double x) {
   const double values[] = {
       x, std::max(x, 0.0), x * std::erfc(-x / std::sqrt(2)) / 2,
@@ -28,9 +30,11 @@ void check_forward(int64_t rows, int64_t in, int64_t out, bool transposed, int64
       if (smooth) slopes.push_back((activated(activation, sum + 1e-6) - y.back()) / 1e-6);
     }
   }
-  const auto results =
-      run("dense", {x.data(), w.data(), biased ? b.data() : nullptr},
-          {rows * out, smooth * rows * out}, {rows, in, out, transposed, activation, smooth});
+  const Given weight(w, transposed ? Shape{out, in} : Shape{in, out});
+  const auto results = run(
+      "dense", {Given(x, {rows, in}), weight, Given(b, {out}).only_if(biased)},
+      {Shape{rows, out}, Shape{smooth * rows, out}},
+      {{"transposed", transposed}, {"activation", kActivations[activation]}, {"slopes", smooth}});
   expect_close(results[0], y, "y");
   expect_close(results[1], slopes, "slopes");
 }
@@ -44,8 +48,8 @@ void check_weight_gradient(int64_t rows, int64_t in, int64_t out) {
       for (int64_t k = 0; k < in; ++k) dw[k * out + j] += x[i * in + k] * dy[i * out + j];
     }
   }
-  const auto results =
-      run("dense_grad_weight", {x.data(), dy.data()}, {in * out, out}, {rows, in, out});
+  const auto results = run("dense_grad_weight", {Given(x, {rows, in}), Given(dy, {rows, out})},
+                           {Shape{in, out}, Shape{out}});
   expect_close(results[0], dw, "dw");
   expect_close(results[1], db, "db");
 }

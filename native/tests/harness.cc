@@ -75,18 +75,24 @@ ThreadPool& pool_of(int64_t threads) {
   return threads == 1 ? one : threads == 2 ? two : eight;
 }
 
-std::vector<Floats> run(std::string_view kernel, const std::vector<const void*>& inputs,
-                        const std::vector<int64_t>& output_sizes, const std::vector<int64_t>& ints,
-                        const Doubles& reals) {
+void run_into(std::string_view kernel, int64_t threads, const std::vector<Given>& inputs,
+              const std::vector<Given>& outputs, const Options& options) {
+  Arguments arguments = {{}, {}, options};
+  for (const Given& input : inputs) arguments.inputs.push_back(input.buffer());
+  for (const Given& output : outputs) arguments.outputs.push_back(output.buffer());
+  Team team(pool_of(threads));
+  run_kernel(kernel, team, arguments);
+}
+
+std::vector<Floats> run(std::string_view kernel, const std::vector<Given>& inputs,
+                        const std::vector<Shape>& shapes, const Options& options) {
   std::vector<Floats> first;
   for (const int64_t threads : {1, 2, 8}) {
     std::vector<Floats> outputs;
-    std::vector<void*> addresses;
-    for (const int64_t size : output_sizes) {
-      addresses.push_back(outputs.emplace_back(size, NAN).data());
-    }
-    Team team(pool_of(threads));
-    find_kernel(kernel)({team, inputs.data(), addresses.data(), ints.data(), reals.data()});
+    std::vector<Given> given;
+    for (const Shape& shape : shapes)
+      given.emplace_back(outputs.emplace_back(shape.size(), NAN), shape);
+    run_into(kernel, threads, inputs, given, options);
     if (threads == 1) first = outputs;
     for (size_t i = 0; i < outputs.size(); ++i) {
       const size_t bytes = outputs[i].size() * sizeof(float);

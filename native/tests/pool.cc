@@ -27,12 +27,16 @@ void check(int64_t batch, int64_t channels, const Window& window) {
   });
   for (int64_t o = 0; o < y_size; ++o) max_dx[winners[o]] += dy[o];
 
-  const auto ints = with_window({batch, channels, count_padding}, window);
-  expect_close(run("max_pool", {x.data()}, {y_size}, ints)[0], maxima, "maxima");
-  expect_close(run("mean_pool", {x.data()}, {y_size}, ints)[0], means, "means");
-  expect_close(run("max_pool_gradient", {dy.data(), x.data()}, {x_size}, ints)[0], max_dx,
+  const WindowOptions window_options(window);
+  const Options options = window_options.with({{"count_padding", count_padding}});
+  const Shape x_shape = shape_of(batch, window, &Axis::input, channels);
+  const Shape y_shape = shape_of(batch, window, &Axis::output, channels);
+  const Given given_x(x, x_shape), given_dy(dy, y_shape);
+  expect_close(run("max_pool", {given_x}, {y_shape}, options)[0], maxima, "maxima");
+  expect_close(run("mean_pool", {given_x}, {y_shape}, options)[0], means, "means");
+  expect_close(run("max_pool_gradient", {given_dy, given_x}, {x_shape}, options)[0], max_dx,
                "max dx");
-  expect_close(run("mean_pool_gradient", {dy.data()}, {x_size}, ints)[0], mean_dx, "mean dx");
+  expect_close(run("mean_pool_gradient", {given_dy}, {x_shape}, options)[0], mean_dx, "mean dx");
 }
 
 FLUXLET_TEST(pooling_of_random_shapes) {

@@ -61,22 +61,31 @@ void check(Layer layer, bool ragged) {
   layer.terms = widened(terms), layer.h = widened(h), layer.c = widened(c);
   layer.offsets.resize(all_terms);
 
-  const void *lengths = ragged ? layer.lengths.data() : nullptr, *weight = layer.weight.data();
-  const std::vector<int64_t> ints = {layer.examples, layer.steps, layer.units, true};
-  std::vector<int64_t> sizes(2 + lstm, state);
-  sizes[0] = sequence, sizes.push_back(all_terms), sizes.push_back(sequence);
-  const auto out =
-      run(lstm ? "lstm" : "gru",
-          {lengths, terms.data(), h.data(), c.data(), weight, layer.bias.data()}, sizes, ints);
+  const Shape of_state = {layer.examples, layer.units};
+  const Shape of_y = {layer.examples, layer.steps, layer.units},
+              of_terms = of_y.with(2, layer.width);
+  const Given lengths = Given(layer.lengths, {layer.examples}).only_if(ragged);
+  const Given weight(layer.weight, {layer.units, layer.width}), bias(layer.bias, {layer.width});
+  std::vector<Shape> shapes(2 + lstm, of_state);
+  shapes[0] = of_y, shapes.push_back(of_terms), shapes.push_back(of_y);
+  const auto out = run(lstm ? "lstm" : "gru",
+                       {lengths, {terms, of_terms}, {h, of_state}, {c, of_state}, weight, bias},
+                       shapes, {Option{"keep", true}});
   const std::vector<Doubles> expected = layer.expected();
   for (int i = 0; i < 2 + lstm; ++i) expect_close(out[i], expected[i], "an output");
 
-  const float *gates = out[2 + lstm].data(), *memos = out[3 + lstm].data();
-  const auto gradients =
-      run(lstm ? "lstm_grad" : "gru_grad",
-          {lengths, gates, memos, lstm ? memos : out[0].data(), lstm ? c.data() : h.data(), weight,
-           d[0].data(), d[1].data(), d[2].data()},
-          {all_terms, state, lstm ? state : all_terms}, ints);
+  const Given gates(out[2 + lstm], of_terms), memos(out[3 + lstm], of_y);
+  const auto gradients = run(lstm ? "lstm_grad" : "gru_grad",
+                             {lengths,
+                              gates,
+                              memos,
+                              lstm ? memos : Given(out[0], of_y),
+                              {lstm ? c : h, of_state},
+                              weight,
+                              {d[0], of_y},
+                              {d[1], of_state},
+                              {d[2], of_state}},
+                             {of_terms, of_state, lstm ? of_state : of_terms});
   const auto loss = [&] {
     const std::vector<Doubles> y = layer.expected();
     return inner(y[0], d[0]) + inner(y[1], d[1]) + inner(y[2], d[2]);

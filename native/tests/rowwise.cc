@@ -27,11 +27,12 @@ FLUXLET_TEST(layer_norm_and_its_gradient) {
     const Floats x = normal(rows * size), dy = normal(rows * size);
     const Floats w = affine ? normal(size) : Floats(size, 1),
                  b = affine ? normal(size) : Floats(size);
-    const float *weight = affine ? w.data() : nullptr, *bias = affine ? b.data() : nullptr;
-    const std::vector<int64_t> ints = {rows, size, centre};
-    const auto y = run("layer_norm", {x.data(), weight, bias}, {rows * size}, ints, {0.1});
-    const auto gradients = run("layer_norm_grad", {x.data(), weight, dy.data()},
-                               {rows * size, size, size}, ints, {0.1});
+    const Shape all = {rows, size}, each = {size};
+    const Given weight = Given(w, each).only_if(affine), bias = Given(b, each).only_if(affine);
+    const Options options = {{"centre", centre}, {"eps", 0.1}};
+    const auto y = run("layer_norm", {{x, all}, weight, bias}, {all}, options);
+    const auto gradients =
+        run("layer_norm_grad", {{x, all}, weight, {dy, all}}, {all, each, each}, options);
     Doubles wide[] = {widened(x), widened(w), widened(b)};
     const auto expected = [&] { return normalised(wide[0], wide[1], wide[2], centre); };
     expect_close(y[0], expected(), "y");
@@ -57,11 +58,11 @@ FLUXLET_TEST(cross_entropy_and_its_gradient) {
       }
       return losses;
     };
-    const auto y =
-        run("cross_entropy", {x.data(), labels.data()}, {rows, rows, rows}, {rows, classes});
-    const auto dx = run("cross_entropy_grad",
-                        {x.data(), labels.data(), y[1].data(), y[2].data(), dlosses.data()},
-                        {rows * classes}, {rows, classes});
+    const Shape all = {rows, classes}, each = {rows};
+    const auto y = run("cross_entropy", {Given(x, all), Given(labels, each)}, {each, each, each});
+    const auto dx =
+        run("cross_entropy_grad",
+            {{x, all}, {labels, each}, {y[1], each}, {y[2], each}, {dlosses, each}}, {all});
     expect_close(y[0], expected(), "losses");
     expect_gradient(dx[0], wide, [&] { return inner(expected(), dlosses); }, "dlogits");
   }
@@ -70,10 +71,11 @@ FLUXLET_TEST(cross_entropy_and_its_gradient) {
 FLUXLET_TEST(cross_entropy_never_follows_a_stray_label) {
   const Floats x = normal(6), dlosses = normal(2);
   const std::vector<int32_t> labels = {-1, 3};
-  const auto y = run("cross_entropy", {x.data(), labels.data()}, {2, 2, 2}, {2, 3});
+  const Shape all = {2, 3}, each = {2};
+  const auto y = run("cross_entropy", {Given(x, all), Given(labels, each)}, {each, each, each});
   const auto dx =
-      run("cross_entropy_grad", {x.data(), labels.data(), y[1].data(), y[2].data(), dlosses.data()},
-          {6}, {2, 3});
+      run("cross_entropy_grad",
+          {{x, all}, {labels, each}, {y[1], each}, {y[2], each}, {dlosses, each}}, {all});
   for (const Floats& result : {y[0], dx[0]}) {
     expect(std::all_of(result.begin(), result.end(), [](float v) { return std::isnan(v); }), "NaN");
   }

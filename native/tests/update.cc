@@ -8,25 +8,20 @@ namespace {
 // Around a vector, around a block, and enough in all to use the threads.
 const std::vector<int64_t> kSizes = {1, 15, 0, 16, 67, 32768, 32769, 70001};
 
-std::vector<int64_t> counted_sizes() {
-  std::vector<int64_t> ints = kSizes;
-  ints.insert(ints.begin(), kSizes.size());
-  return ints;
-}
+Given flat(const Floats& numbers) { return {numbers, {int64_t(numbers.size())}}; }
 
 FLUXLET_TEST(norms_match_double) {
   for (const float scale : {1.0f, 1e25f}) {
     std::vector<Floats> arrays;
-    std::vector<const void*> inputs;
+    std::vector<Given> inputs;
     Doubles expected;
     for (const int64_t size : kSizes) {
       double total = 0;
       for (float& x : arrays.emplace_back(normal(size))) x *= scale, total += double(x) * x;
-      inputs.push_back(arrays.back().data());
+      inputs.push_back(flat(arrays.back()));
       expected.push_back(std::sqrt(total));
     }
-    expect_close(run("norms", inputs, {int64_t(kSizes.size())}, counted_sizes())[0], expected,
-                 "norms");
+    expect_close(run("norms", inputs, {Shape{int64_t(kSizes.size())}})[0], expected, "norms");
   }
 }
 
@@ -36,7 +31,7 @@ FLUXLET_TEST(norms_notice_a_bad_entry_in_any_lane) {
     for (int64_t i = 0; i < kSize; ++i) {
       Floats x = normal(kSize);
       x[i] = bad;
-      expect(!std::isfinite(run("norms", {x.data()}, {1}, {1, kSize})[0][0]), "a finite norm");
+      expect(!std::isfinite(run("norms", {flat(x)}, {Shape{1}})[0][0]), "a finite norm");
     }
   }
 }
@@ -66,13 +61,10 @@ FLUXLET_TEST(adam_matches_double_and_leaves_dead_arrays) {
         expected[2 * count + a].push_back(v);
       }
     }
-    std::vector<const void*> inputs = {table.data()};
-    std::vector<void*> outputs;
-    for (const Floats& gradient : gradients) inputs.push_back(gradient.data());
-    for (Floats& array : state) outputs.push_back(array.data());
-    Team team(pool_of(threads));
-    find_kernel("adam_update")(
-        {team, inputs.data(), outputs.data(), counted_sizes().data(), nullptr});
+    std::vector<Given> inputs = {Given(table, {int64_t(count), 8})}, outputs;
+    for (const Floats& gradient : gradients) inputs.push_back(flat(gradient));
+    for (const Floats& array : state) outputs.push_back(flat(array));
+    run_into("adam_update", threads, inputs, outputs);
     for (size_t k = 0; k < state.size(); ++k) expect_close(state[k], expected[k], "adam_update");
   }
 }

@@ -28,13 +28,32 @@ inline Window random_window(int64_t most_dilation) {
   return window;
 }
 
-inline std::vector<int64_t> with_window(std::vector<int64_t> ints, const Window& window) {
-  for (const Axis& a : window) {
-    for (const int64_t n : {a.input, a.output, a.kernel, a.stride, a.dilation, a.before})
-      ints.push_back(n);
-  }
-  return ints;
+// (batch, the window's three axes on one side, channels)
+inline Shape shape_of(int64_t batch, const Window& window, int64_t Axis::* side, int64_t channels) {
+  return {batch, window[0].*side, window[1].*side, window[2].*side, channels};
 }
+
+// Owns the numbers that a window's options point to.
+class WindowOptions {
+ public:
+  explicit WindowOptions(const Window& window) {
+    for (int i = 0; i < 3; ++i) {
+      sizes_[i] = window[i].kernel, strides_[i] = window[i].stride;
+      dilations_[i] = window[i].dilation, before_[i] = window[i].before;
+    }
+  }
+
+  Options with(Options others) const {
+    others.insert(others.end(), {{"window", Ints{sizes_, 3}},
+                                 {"stride", Ints{strides_, 3}},
+                                 {"dilation", Ints{dilations_, 3}},
+                                 {"padding_before", Ints{before_, 3}}});
+    return others;
+  }
+
+ private:
+  int64_t sizes_[3], strides_[3], dilations_[3], before_[3];
+};
 
 // Calls visit(input pixel, output pixel, tap) for each tap that is not padding, in row-major order.
 template <class Visit>

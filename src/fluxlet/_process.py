@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 
 from fluxlet._jax_internals import after_each_compilation, backend_has_started
-from fluxlet.ops.kernels import cpu
+from fluxlet.ops.kernels.cpu import library
 
 _LIBRARY = "libfluxlet_allocator.so"
 
@@ -65,5 +65,4 @@ def _accelerator() -> str | None:
 
 
 def _library() -> Path | None:
-    # An editable install keeps the libraries in a second folder of the package's path.
-    return next(filter(Path.exists, (Path(folder, _LIBRARY) for folder in cpu.__path__)), None)
+    return library.find_built_file(_LIBRARY)

@@ -1,20 +1,17 @@
 """What XLA would be given on a GPU, checked without one."""
 
 import re
-from contextlib import nullcontext
 from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.interpreters import mlir
 
 import fluxlet as fl
 from fluxlet import ops
-from fluxlet.ops.kernels.dispatch.lowering import lower_on_cuda, new_primitive
+from fluxlet.ops.kernels.dispatch.choices import recorded_choices
 from fluxlet.ops.kernels.gpu import cudnn_attention
-from fluxlet.placement.mesh import data_mesh
 from tests.gpu.cases import (
     CALLS,
     FILTER,
@@ -128,40 +125,36 @@ def test_attention_asks_for_cudnn_on_cuda_alone(case):
     assert custom_calls(lowered(case, case.arrays, "rocm")) == set()
 
 
+def reasons_for_plain_attention(case):
+    with recorded_choices() as choices:
+        assert custom_calls(lowered(case, case.arrays, "cuda")) == set()
+    passes = [choice for choice in choices if choice.kernel in ("attention", "attention_grad")]
+    assert [choice.backend for choice in passes] == [None, None]
+    return [reason for choice in passes for reason in choice.reasons]
+
+
 @pytest.mark.parametrize(
-    "case",
+    ("case", "cause"),
     [
-        attention(jnp.float32),
-        attention(size=6),
-        attention(mask=MASK),
-        attention(bias=np.zeros((16, 16), np.float32)),
-        attention(keys=12, causal=True),
-        attention(dropout=0.1, key=jax.random.key(0)),
+        (attention(jnp.float32), "not float32"),
+        (attention(size=6), "JAX says"),
+        (attention(mask=MASK), "mask"),
+        (attention(bias=np.zeros((16, 16), np.float32)), "bias"),
+        (attention(keys=12, causal=True), "causality"),
+        (attention(dropout=0.1, key=jax.random.key(0)), "dropout"),
     ],
 )
-def test_attention_is_plain_where_cudnn_would_refuse_or_differ(case):
-    assert custom_calls(lowered(case, case.arrays, "cuda")) == set()
+def test_cudnn_says_why_it_declines(case, cause):
+    forward, backward = reasons_for_plain_attention(case)
+    assert forward == backward
+    assert forward.startswith("cuDNN declined")
+    assert cause in forward
 
 
 def test_attention_is_plain_without_cudnn(monkeypatch):
     monkeypatch.setattr(CUDNN_VERSIONS, None)
     case = attention(keys=10)  # Its own shape, since JAX remembers what it has traced.
-    assert custom_calls(lowered(case, case.arrays, "cuda")) == set()
-
-
-@pytest.mark.parametrize("count", [1, 2])
-def test_the_wrapper_around_cudnn_compiles_and_runs(count):
-    """On the CPU, with a stand-in for cuDNN that reports how many rows it was given."""
-    primitive = new_primitive("rows", multiple_results=True)
-    primitive.def_abstract_eval(lambda x: [x])
-    ways = {"native": lambda x: (x + len(x),), "portable": lambda x: (x,)}
-    mlir.register_lowering(
-        primitive,
-        lambda ctx, x: lower_on_cuda(ctx, [x], **ways, split_inputs=[True], split_outputs=[True]),
-    )
-    with jax.set_mesh(data_mesh(jax.devices("cpu")[:count])) if count > 1 else nullcontext():
-        [rows] = jax.jit(primitive.bind)(np.zeros(4))
-    assert rows.tolist() == [4 // count] * 4
+    assert "cuDNN is not detected" in reasons_for_plain_attention(case)[0]
 
 
 @on_each_gpu

@@ -51,6 +51,12 @@ def test_without_a_library_plain_xla_runs_and_says_so_once(unloaded, tmp_path, c
     assert all(part in notice for part in ("plain XLA", "libfluxlet_baseline.so", "C++ compiler"))
 
 
+def test_a_library_of_another_version_is_refused(unloaded):
+    unloaded.setattr(library, "_CALLING_CONVENTION", 0)
+    with pytest.raises(ImportError, match=r"another version of Fluxlet.*Reinstall"):
+        kernels_of_a_right_convolution()
+
+
 def test_plain_xla_may_be_chosen_and_is_then_silent(unloaded, caplog):
     unloaded.setenv("FLUXLET_NATIVE", "0")
     assert kernels_of_a_right_convolution() == set()

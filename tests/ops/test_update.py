@@ -2,7 +2,8 @@ import jax
 import numpy as np
 import pytest
 
-from fluxlet.ops.kernels.adam import AdamCoefficients, adam_update, norms
+from fluxlet.ops.kernels.adam import AdamCoefficients, adam_update
+from fluxlet.ops.kernels.norms import norms
 from tests.oracle import assert_close, normal
 
 SHAPES = [(), (17,), (3, 5, 7), (400, 401)]

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from fluxlet.core import Buffer, Param, as_array
-from fluxlet.ops.kernels.adam import norms
+from fluxlet.ops.kernels.norms import norms
 
 PATIENCE = 50
 """This many skipped steps in a row are an error: more than any search for a loss scale takes."""

@@ -1,4 +1,4 @@
-"""What an optimiser does to all its arrays at once, each in a single pass over their memory."""
+"""Adam's update of all its arrays at once, each in a single pass over its memory."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,7 +9,9 @@ import numpy as np
 from jax import Array
 
 from fluxlet.ops.kernels.cpu import library
+from fluxlet.ops.kernels.cpu.backend import CpuLibrary
 from fluxlet.ops.kernels.dispatch.kernel import Kernel
+from fluxlet.ops.kernels.dispatch.shards import REPLICATED
 
 
 class AdamCoefficients(NamedTuple):
@@ -36,14 +38,9 @@ def adam_update(
 
     `replicated` says that every device holds every array whole.
     """
-    kernel = _adam_on_replicas if replicated else _adam
-    new = kernel(table, *gradients, *(triple[k] for k in range(3) for triple in old))
+    arrays = (*gradients, *(triple[k] for k in range(3) for triple in old))
+    new = _adam.call_split(REPLICATED if replicated else None, table, *arrays)
     return [new[i :: len(old)] for i in range(len(old))]
-
-
-def norms(arrays: Sequence[Array], *, replicated: bool) -> Array:
-    """The 2-norm of each array, which is finite even where its square would not be."""
-    return (_norms_on_replicas if replicated else _norms)(*arrays)[0]
 
 
 def _portable_adam(table: Array, *arrays: Array) -> tuple[Array, ...]:
@@ -73,35 +70,9 @@ def _native_adam(table: Array, *arrays: Array) -> Sequence[Array]:
     return library.call(
         "adam_update",
         [table, *arrays],
-        [array.shape for array in arrays[count:]],
-        [count, *(array.size for array in arrays[:count])],
+        arrays[count:],
         in_place={1 + count + k: k for k in range(3 * count)},
     )
 
 
-def _portable_norms(*arrays: Array) -> tuple[Array]:
-    return (jnp.stack([_norm(array) for array in arrays]),)
-
-
-@jax.jit
-def _norm(array: Array) -> Array:
-    entries = jnp.abs(array) if jnp.iscomplexobj(array) else array
-    entries = entries.astype(jnp.promote_types(entries.dtype, jnp.float32))
-    # A second sum, in the same pass, for when the first overflows.
-    shrink = 2.0 ** (-5 * jnp.finfo(entries.dtype).maxexp // 8)
-    plain, small = (jnp.sqrt(jnp.sum(jnp.square(x))) for x in (entries, entries * shrink))
-    return jnp.where(jnp.isinf(plain), small / shrink, plain)
-
-
-def _native_norms(*arrays: Array) -> Sequence[Array]:
-    sizes = [array.size for array in arrays]
-    return library.call("norms", arrays, [(len(arrays),)], [len(arrays), *sizes])
-
-
-# No argument has this position, so every device runs the kernel on its own whole copy.
-_SPLIT_NOTHING = (-1,)
-
-_adam = Kernel(_portable_adam, _native_adam, outline=_adam_outline)
-_adam_on_replicas = Kernel(_portable_adam, _native_adam, _SPLIT_NOTHING, outline=_adam_outline)
-_norms = Kernel(_portable_norms, _native_norms)
-_norms_on_replicas = Kernel(_portable_norms, _native_norms, _SPLIT_NOTHING)
+_adam = Kernel("adam_update", _portable_adam, [CpuLibrary(_native_adam)], outline=_adam_outline)

@@ -4,9 +4,8 @@ Every function here takes `q, k, v, mask, bias, seeds`. The mask and the bias ha
 `seeds`, one for each query of each head, are given if there is dropout.
 """
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -15,13 +14,14 @@ import numpy as np
 
 from fluxlet.core.handles.random import avalanche
 from fluxlet.ops.kernels.cpu import library
+from fluxlet.ops.kernels.cpu.backend import CpuLibrary
 from fluxlet.ops.kernels.dispatch.custom_backward import with_backward
 from fluxlet.ops.kernels.dispatch.kernel import Kernel
-from fluxlet.ops.kernels.dispatch.lowering import sum_over_shards
+from fluxlet.ops.kernels.dispatch.shards import Split, sum_over_shards
 from fluxlet.ops.kernels.gpu import cudnn_attention
 
 Array = jax.Array
-_INPUTS = 6
+_BIAS, _INPUTS = 4, 6
 
 
 def _scores(q: Array, k: Array, mask: Array | None, bias: Array | None, causal: bool) -> Array:
@@ -79,89 +79,66 @@ def _attention_grad(*arrays: Any, **options: Any) -> tuple[Array, ...]:
     return jax.vjp(output, *arrays[:3])[1](arrays[-1])
 
 
-def _attention_grad_bias(*arrays: Any, **options: Any) -> tuple[Array, ...]:
+def _attention_grad_bias(*arrays: Any, shared: bool, **options: Any) -> tuple[Array, ...]:
     def output(bias: Array) -> Array:
         return _attention(*arrays[:4], bias, arrays[5], **options)[0]
 
     return jax.vjp(output, arrays[4])[1](arrays[-1])
 
 
-def _on_cuda(*inputs: Any, **options: Any) -> Sequence[Array]:
-    y, *statistics = _attention(*inputs, **options)
-    # No backward pass on a GPU reads the statistics, so XLA drops the plain scores with them.
-    fused = cudnn_attention.attention(*inputs, causal=options["causal"])
-    return (y if fused is None else fused[0]), *statistics
-
-
-def _grad_on_cuda(*arrays: Any, **options: Any) -> Sequence[Array]:
-    fused = cudnn_attention.attention(*arrays[:_INPUTS], causal=options["causal"])
-    return _attention_grad(*arrays, **options) if fused is None else fused[1](arrays[-1])
-
-
-def _steps(x: Array | None) -> list[int]:
-    shape = (1,) * 4 if x is None else x.shape
-    return [math.prod(shape[axis + 1 :]) if shape[axis] > 1 else 0 for axis in range(4)]
-
-
 def _call(
-    kernel: str, arrays: Sequence[Any], shapes: Sequence[Any], *, causal: bool, dropout: float
+    kernel: str, arrays: Sequence[Any], outputs: Sequence[Any], *, causal: bool, dropout: float
 ) -> Sequence[Array]:
-    q, _, v, mask, bias = arrays[:5]
-    (n, queries, heads, size), (_, keys, key_heads, value_size) = q.shape, v.shape
-    sizes = (n, queries, keys, heads, key_heads, size, value_size)
-    ints = (*sizes, causal, int(_drop_below(dropout)), *_steps(mask), *_steps(bias))
-    return library.call(kernel, arrays, shapes, ints, [1 / (1 - dropout)])
-
-
-def _native(*inputs: Any, **options: Any) -> Sequence[Array]:
-    (n, queries, heads, _), value_size = inputs[0].shape, inputs[2].shape[-1]
-    shapes = [(n, queries, heads, value_size), (n, heads, queries), (n, heads, queries)]
-    return _call("attention", inputs, shapes, **options)
-
-
-def _native_grad(*arrays: Any, **options: Any) -> Sequence[Array]:
-    return _call("attention_grad", arrays, [x.shape for x in arrays[:3]], **options)
-
-
-def _native_grad_bias(*arrays: Any, **options: Any) -> Sequence[Array]:
-    return _call("attention_grad_bias", arrays, [arrays[4].shape], **options)
-
-
-def _summed_grad_bias(*arrays: Any, **options: Any) -> Sequence[Array]:
-    return sum_over_shards(_native_grad_bias(*arrays, **options))
-
-
-@functools.cache
-def _kernels_for(shared: tuple[int, ...]) -> tuple[Callable[..., tuple[Array, ...]], ...]:
-    """The three passes, for when all examples share the inputs at these positions."""
-    split = tuple(index for index in range(_INPUTS + 4) if index not in shared)
-    if 4 in shared:
-        grad_bias = Kernel(_attention_grad_bias, _summed_grad_bias, split)
-    else:
-        grad_bias = Kernel(_attention_grad_bias, _native_grad_bias, split, (0,), separable=True)
-    return (
-        Kernel(_attention, _native, split, (0, 1, 2), cuda=_on_cuda, separable=True),
-        Kernel(_attention_grad, _native_grad, split, (0, 1, 2), cuda=_grad_on_cuda, separable=True),
-        grad_bias,
+    drop_below, keep_factor = int(_drop_below(dropout)), 1 / (1 - dropout)
+    return library.call(
+        kernel, arrays, outputs, causal=bool(causal), drop_below=drop_below, keep_factor=keep_factor
     )
 
 
-def _kernels(inputs: Sequence[Any]) -> tuple[Callable[..., tuple[Array, ...]], ...]:
-    batch = inputs[0].shape[0]
-    shared = (i for i in (3, 4) if inputs[i] is None or inputs[i].shape[0] != batch)
-    return _kernels_for(tuple(shared))
+def _native(*inputs: Any, **options: Any) -> Sequence[Array]:
+    (n, queries, heads, _), v = inputs[0].shape, inputs[2]
+    y, statistic = library.like(v, (n, queries, heads, v.shape[-1])), (n, heads, queries)
+    return _call("attention", inputs, [y, statistic, statistic], **options)
+
+
+def _native_grad(*arrays: Any, **options: Any) -> Sequence[Array]:
+    return _call("attention_grad", arrays, arrays[:3], **options)
+
+
+def _native_grad_bias(*arrays: Any, shared: bool, **options: Any) -> Sequence[Array]:
+    dbias = _call("attention_grad_bias", arrays, [arrays[_BIAS].shape], **options)
+    return sum_over_shards(dbias) if shared else dbias
+
+
+_value = Kernel("attention", _attention, [CpuLibrary(_native), cudnn_attention.forward(_attention)])
+_gradient = Kernel(
+    "attention_grad", _attention_grad, [CpuLibrary(_native_grad), cudnn_attention.BACKWARD]
+)
+_bias_gradient = Kernel(
+    "attention_grad_bias", _attention_grad_bias, [CpuLibrary(_native_grad_bias)]
+)
+
+
+def _split(arrays: Sequence[Any]) -> Split:
+    """Every array has the batch as its first axis, but for a mask or bias that examples share."""
+    batch = arrays[0].shape[0]
+    inputs = tuple(i for i, x in enumerate(arrays) if x is not None and x.shape[0] == batch)
+    return Split(inputs, (0, 1, 2), separable=True)
 
 
 def _forward(*inputs: Any, **options: Any) -> Any:
-    y, *statistics = _kernels(inputs)[0](*inputs, **options)
+    y, *statistics = _value.call_split(_split(inputs), *inputs, **options)
     return (y,), (*inputs, y, *statistics)
 
 
 def _backward(residuals: Any, dy: Array, **options: Any) -> Sequence[Array | None]:
-    _, grad, grad_bias = _kernels(residuals)
-    # A call of its own, so that XLA drops it unless the bias is trained.
-    dbias = None if residuals[4] is None else grad_bias(*residuals, dy, **options)[0]
-    return *grad(*residuals, dy, **options), None, dbias, None
+    arrays, dbias = (*residuals, dy), None
+    split = _split(arrays)
+    if arrays[_BIAS] is not None:  # A call of its own, so that XLA drops it unless it is trained.
+        shared = _BIAS not in split.inputs
+        bias_split = Split(split.inputs) if shared else split
+        (dbias,) = _bias_gradient.call_split(bias_split, *arrays, shared=shared, **options)
+    return *_gradient.call_split(split, *arrays, **options), None, dbias, None
 
 
 attention = with_backward("attention", _forward, _backward)

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from fluxlet.ops import activations
 from fluxlet.ops.dtypes import widened
 from fluxlet.ops.kernels.cpu import library
+from fluxlet.ops.kernels.cpu.backend import CpuLibrary
 from fluxlet.ops.kernels.dispatch.custom_backward import Arrays, with_backward
 from fluxlet.ops.kernels.dispatch.kernel import Kernel
-from fluxlet.ops.kernels.dispatch.lowering import shard_count, sum_over_shards
+from fluxlet.ops.kernels.dispatch.shards import Split, shard_count, sum_over_shards
 
 
 def normalize(
@@ -37,14 +38,14 @@ def _over(x: jax.Array, per_channel: jax.Array) -> jax.Array:
 def _native_normalize_batch(
     x: jax.Array, weight: Any, bias: Any, *, eps: float, relu: bool
 ) -> Arrays:
-    sizes, channels = [x.size, x.shape[-1], relu], x.shape[-1:]
-    mean, var = library.call("batch_moments", [x], [channels, channels], sizes)
+    channels = x.shape[-1:]
+    mean, var = library.call("batch_moments", [x], [channels, channels])
     if shard_count() > 1:
         overall = sum_over_shards(mean) / shard_count()
         mean, var = overall, sum_over_shards(var + jnp.square(mean - overall)) / shard_count()
     if not relu:  # Then a residual sum usually follows, and XLA makes one pass of the two.
         return normalize(x, mean, var, weight, bias, eps=eps, relu=False), mean, var
-    (y,) = library.call("batch_normalize", [x, mean, var, weight, bias], [x.shape], sizes, [eps])
+    (y,) = library.call("batch_normalize", [x, mean, var, weight, bias], [x], eps=eps, relu=relu)
     return y, mean, var
 
 
@@ -64,10 +65,12 @@ def _gradients(
 
 
 def _native_gradients(x: jax.Array, *others: Any, eps: float, relu: bool) -> Arrays:
-    sizes, channels = [x.size, x.shape[-1], relu, shard_count()], x.shape[-1:]
-    sums = library.call("batch_norm_sums", [x, *others], [channels, channels], sizes, [eps])
+    channels, inputs = x.shape[-1:], [x, *others]
+    sums = library.call("batch_norm_sums", inputs, [channels, channels], eps=eps, relu=relu)
     sums = sum_over_shards(sums)
-    (dx,) = library.call("batch_norm_gradient", [x, *others, *sums], [x.shape], sizes, [eps])
+    (dx,) = library.call(
+        "batch_norm_gradient", [*inputs, *sums], [x], eps=eps, relu=relu, shards=shard_count()
+    )
     return dx, *sums
 
 
@@ -77,9 +80,15 @@ def _outline(x: jax.Array, *_: Any, **__: Any) -> Arrays:
 
 
 _forward_kernel = Kernel(
-    plain_normalize_batch, _native_normalize_batch, (0,), (0,), outline=_outline
+    "batch_norm",
+    plain_normalize_batch,
+    [CpuLibrary(_native_normalize_batch)],
+    Split((0,), (0,)),
+    _outline,
 )
-_backward_kernel = Kernel(_gradients, _native_gradients, (0, 5), (0,), outline=_outline)
+_backward_kernel = Kernel(
+    "batch_norm_grad", _gradients, [CpuLibrary(_native_gradients)], Split((0, 5), (0,)), _outline
+)
 
 
 def _forward(x: jax.Array, weight: Any, bias: Any, **options: Any) -> tuple[Arrays, Any]:

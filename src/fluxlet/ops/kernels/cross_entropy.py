@@ -8,8 +8,10 @@ import jax.numpy as jnp
 
 from fluxlet.ops.indexing import one_hot_or_nan
 from fluxlet.ops.kernels.cpu import library
+from fluxlet.ops.kernels.cpu.backend import CpuLibrary
 from fluxlet.ops.kernels.dispatch.custom_backward import with_backward
 from fluxlet.ops.kernels.dispatch.kernel import Kernel
+from fluxlet.ops.kernels.dispatch.shards import Split
 
 Array = jax.Array
 
@@ -38,17 +40,22 @@ def _cross_entropy_grad(
 
 
 def _native(logits: Array, labels: Array) -> Sequence[Array]:
-    sizes = (labels.size, logits.shape[-1])
-    return library.call("cross_entropy", (logits, labels), [labels.shape] * 3, sizes)
+    return library.call("cross_entropy", (logits, labels), [labels.shape] * 3)
 
 
 def _native_grad(logits: Array, labels: Array, *rows: Array) -> Sequence[Array]:
-    inputs, sizes = (logits, labels, *rows), (labels.size, logits.shape[-1])
-    return library.call("cross_entropy_grad", inputs, [logits.shape], sizes, in_place={0: 0})
+    return library.call("cross_entropy_grad", (logits, labels, *rows), [logits], in_place={0: 0})
 
 
-_value = Kernel(_cross_entropy, _native, (0, 1), (0, 1, 2), separable=True)
-_gradient = Kernel(_cross_entropy_grad, _native_grad, (0, 1, 2, 3, 4), (0,), separable=True)
+_value = Kernel(
+    "cross_entropy", _cross_entropy, [CpuLibrary(_native)], Split((0, 1), (0, 1, 2), separable=True)
+)
+_gradient = Kernel(
+    "cross_entropy_grad",
+    _cross_entropy_grad,
+    [CpuLibrary(_native_grad)],
+    Split((0, 1, 2, 3, 4), (0,), separable=True),
+)
 
 
 def _forward(logits: Array, labels: Array) -> Any:

@@ -1,6 +1,5 @@
 """The dense layer's products, with its bias and activation fused."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,21 +9,13 @@ import jax.numpy as jnp
 from fluxlet.ops import activations
 from fluxlet.ops.dtypes import repeated_over
 from fluxlet.ops.kernels.cpu import library
+from fluxlet.ops.kernels.cpu.backend import CpuLibrary
 from fluxlet.ops.kernels.dispatch.custom_backward import with_backward
 from fluxlet.ops.kernels.dispatch.kernel import Kernel
-from fluxlet.ops.kernels.dispatch.lowering import sum_over_shards
+from fluxlet.ops.kernels.dispatch.shards import Split, sum_over_shards
 
 Array = jax.Array
 Activation = Callable[[Array], Array] | None
-
-FUSED_ACTIVATIONS = (
-    None,
-    activations.relu,
-    activations.gelu_erf,
-    activations.gelu_tanh,
-    activations.swish,
-)
-"""In the order of `Activation` in native/dense/matmul.h."""
 
 
 def affine(x: Array, w: Array, b: Array | None, *, transposed: bool) -> Array:
@@ -57,11 +48,17 @@ def _native_dense(
     activation: Activation = None,
     slopes: bool = False,
 ) -> Sequence[Array]:
-    *batch, inputs = x.shape
-    outputs = w.size // inputs
-    code = FUSED_ACTIVATIONS.index(activation)
-    ints = (math.prod(batch), inputs, outputs, transposed, code, slopes)
-    return library.call("dense", (x, w, b), [(*batch, outputs)] * (1 + slopes), ints)
+    outputs = [library.like(x, (*x.shape[:-1], w.size // x.shape[-1]))] * (1 + slopes)
+    names = {function: name for name, function in activations.FUSABLE.items()}
+    name = "identity" if activation is None else names[activation]
+    return library.call(
+        "dense",
+        (x, w, b),
+        outputs,
+        transposed=transposed,
+        activation=name,
+        slopes=slopes,
+    )
 
 
 def _dense_grad_weight(x: Array, dy: Array) -> tuple[Array, Array]:
@@ -71,13 +68,15 @@ def _dense_grad_weight(x: Array, dy: Array) -> tuple[Array, Array]:
 
 def _native_grad_weight(x: Array, dy: Array) -> Sequence[Array]:
     inputs, outputs = x.shape[-1], dy.shape[-1]
-    shapes, ints = [(inputs, outputs), (outputs,)], (x.size // inputs, inputs, outputs)
-    return sum_over_shards(library.call("dense_grad_weight", (x, dy), shapes, ints))
+    shapes = [(inputs, outputs), (outputs,)]
+    return sum_over_shards(library.call("dense_grad_weight", (x, dy), shapes))
 
 
-_product = Kernel(_dense, _native_dense, split_inputs=(0,), split_outputs=(0, 1), separable=True)
+_product = Kernel("dense", _dense, [CpuLibrary(_native_dense)], Split((0,), (0, 1), separable=True))
 
-grad_weight = Kernel(_dense_grad_weight, _native_grad_weight, split_inputs=(0, 1))
+grad_weight = Kernel(
+    "dense_grad_weight", _dense_grad_weight, [CpuLibrary(_native_grad_weight)], Split((0, 1))
+)
 """`(x, dy) -> (dw, db)`."""
 
 

@@ -5,7 +5,9 @@ from typing import Any
 import jax
 
 from fluxlet.ops.kernels.cpu import library
+from fluxlet.ops.kernels.cpu.backend import CpuLibrary
 from fluxlet.ops.kernels.dispatch.kernel import Kernel
+from fluxlet.ops.kernels.dispatch.shards import Split
 
 # Smaller arrays stay in the cache, where reading them again costs less than a call.
 _LEAST_SIZE = 2**15
@@ -21,9 +23,7 @@ def _identity(x: jax.Array) -> tuple[jax.Array]:
 
 
 def _in_place(x: jax.Array) -> Any:
-    return (
-        (x,) if x.size < _LEAST_SIZE else library.call("keep", [x], [x.shape], [], in_place={0: 0})
-    )
+    return (x,) if x.size < _LEAST_SIZE else library.call("keep", [x], [x], in_place={0: 0})
 
 
-_keep = Kernel(_identity, _in_place, (0,), (0,), separable=True)
+_keep = Kernel("keep", _identity, [CpuLibrary(_in_place)], Split((0,), (0,), separable=True))

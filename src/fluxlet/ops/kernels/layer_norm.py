@@ -9,9 +9,10 @@ import jax.numpy as jnp
 
 from fluxlet.ops.dtypes import widened
 from fluxlet.ops.kernels.cpu import library
+from fluxlet.ops.kernels.cpu.backend import CpuLibrary
 from fluxlet.ops.kernels.dispatch.custom_backward import with_backward
 from fluxlet.ops.kernels.dispatch.kernel import Kernel
-from fluxlet.ops.kernels.dispatch.lowering import sum_over_shards
+from fluxlet.ops.kernels.dispatch.shards import Split, sum_over_shards
 
 Array = jax.Array
 
@@ -40,26 +41,28 @@ def _layer_norm_grad(
     return jax.vjp(forward, x, weight, ones)[1]((dy,))
 
 
-def _sizes(x: Array, centre: bool) -> tuple[int, int, bool]:
-    return x.size // x.shape[-1], x.shape[-1], centre
-
-
 def _native(
     x: Array, weight: Array | None, bias: Array | None, *, eps: float, centre: bool
 ) -> Sequence[Array]:
-    return library.call("layer_norm", (x, weight, bias), [x.shape], _sizes(x, centre), [eps])
+    return library.call("layer_norm", (x, weight, bias), [x], eps=float(eps), centre=centre)
 
 
 def _native_grad(
     x: Array, weight: Array | None, dy: Array, *, eps: float, centre: bool
 ) -> Sequence[Array]:
-    shapes = [x.shape, x.shape[-1:], x.shape[-1:]]
-    dx, *sums = library.call("layer_norm_grad", (x, weight, dy), shapes, _sizes(x, centre), [eps])
+    outputs: list[library.Output] = [x, x.shape[-1:], x.shape[-1:]]
+    dx, *sums = library.call(
+        "layer_norm_grad", (x, weight, dy), outputs, eps=float(eps), centre=centre
+    )
     return dx, *sum_over_shards(sums)
 
 
-_value = Kernel(plain_layer_norm, _native, split_inputs=(0,), split_outputs=(0,), separable=True)
-_gradient = Kernel(_layer_norm_grad, _native_grad, split_inputs=(0, 2), split_outputs=(0,))
+_value = Kernel(
+    "layer_norm", plain_layer_norm, [CpuLibrary(_native)], Split((0,), (0,), separable=True)
+)
+_gradient = Kernel(
+    "layer_norm_grad", _layer_norm_grad, [CpuLibrary(_native_grad)], Split((0, 2), (0,))
+)
 
 
 def _forward(x: Array, weight: Array | None, bias: Array | None, **options: Any) -> Any:

@@ -10,8 +10,10 @@ import numpy as np
 
 from fluxlet.ops.dtypes import widened
 from fluxlet.ops.kernels.cpu import library
+from fluxlet.ops.kernels.cpu.backend import CpuLibrary
 from fluxlet.ops.kernels.dispatch.custom_backward import Arrays, with_backward
 from fluxlet.ops.kernels.dispatch.kernel import Kernel
+from fluxlet.ops.kernels.dispatch.shards import Split
 from fluxlet.ops.windows import Window
 
 
@@ -72,11 +74,11 @@ def _shape(like: jax.Array, window: Window, side: str) -> tuple[int, ...]:
 
 def _kernel(portable: Any, name: str, result_side: str) -> Kernel:
     def native(*arrays: jax.Array, window: Window, count_padding: bool = False) -> Any:
-        shape = _shape(arrays[0], window, result_side)
-        ints = [shape[0], shape[-1], count_padding, *library.window_ints(window)]
-        return library.call(name, arrays, [shape], ints)
+        output = library.like(arrays[0], _shape(arrays[0], window, result_side))
+        options = library.window_options(window)
+        return library.call(name, arrays, [output], count_padding=bool(count_padding), **options)
 
-    return Kernel(portable, native, split_inputs=(0, 1), split_outputs=(0,), separable=True)
+    return Kernel(name, portable, [CpuLibrary(native)], Split((0, 1), (0,), separable=True))
 
 
 _maxima = _kernel(_max_pool, "max_pool", "output")

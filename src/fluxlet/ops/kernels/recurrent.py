@@ -11,9 +11,11 @@ import jax.numpy as jnp
 
 from fluxlet.ops.dtypes import widened
 from fluxlet.ops.kernels.cpu import library
+from fluxlet.ops.kernels.cpu.backend import CpuLibrary
 from fluxlet.ops.kernels.dense import grad_weight
 from fluxlet.ops.kernels.dispatch.custom_backward import with_backward
 from fluxlet.ops.kernels.dispatch.kernel import Kernel
+from fluxlet.ops.kernels.dispatch.shards import Split
 from fluxlet.ops.kernels.recurrent_cells import LSTM, Cell, State
 
 Array = jax.Array
@@ -79,19 +81,28 @@ def _recur_grad(*inputs: Any, cell: Cell) -> tuple[Array, ...]:
 def _native(*inputs: Any, cell: Cell, keep: bool) -> Sequence[Array]:
     terms, h = inputs[1:3]
     y_shape = (*terms.shape[:2], h.shape[1])
-    shapes = [y_shape, *[h.shape] * cell.states, *([terms.shape, y_shape] if keep else [])]
+    wide = [*[h.shape] * cell.states, *([terms.shape, y_shape] if keep else [])]
     in_place = {1: 1 + cell.states} if keep else None
-    return library.call(cell.name, inputs, shapes, (*y_shape, keep), in_place=in_place)
+    return library.call(
+        cell.name, inputs, [library.like(terms, y_shape), *wide], keep=keep, in_place=in_place
+    )
 
 
 def _native_grad(*inputs: Any, cell: Cell) -> Sequence[Array]:
-    _, gates, memos, _, first = inputs[:5]
+    _, gates, _, _, first = inputs[:5]
     shapes = [gates.shape, first.shape, first.shape if cell is LSTM else gates.shape]
-    return library.call(f"{cell.name}_grad", inputs, shapes, memos.shape, in_place={1: 0})
+    return library.call(f"{cell.name}_grad", inputs, shapes, in_place={1: 0})
 
 
-_value = Kernel(_recur, _native, (0, 1, 2, 3), (0, 1, 2, 3, 4), separable=True)
-_gradient = Kernel(_recur_grad, _native_grad, (0, 1, 2, 3, 4, 6, 7, 8), (0, 1, 2), separable=True)
+_value = Kernel(
+    "recurrent", _recur, [CpuLibrary(_native)], Split((0, 1, 2, 3), (0, 1, 2, 3, 4), separable=True)
+)
+_gradient = Kernel(
+    "recurrent_grad",
+    _recur_grad,
+    [CpuLibrary(_native_grad)],
+    Split((0, 1, 2, 3, 4, 6, 7, 8), (0, 1, 2), separable=True),
+)
 
 
 def _forward(*inputs: Any, cell: Cell) -> Any:

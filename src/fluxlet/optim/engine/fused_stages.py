@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array
 
 from fluxlet.core import Buffer, Param, as_array
-from fluxlet.ops.kernels.adam import AdamCoefficients, adam_update, norms
+from fluxlet.ops.kernels.adam import AdamCoefficients, adam_update
+from fluxlet.ops.kernels.norms import norms
 from fluxlet.optim.engine.stage import Flow, Stage, entry, pick
 from fluxlet.optim.rules.adam import AdamW, BiasCorrected, Correction, has_adams_formula
 from fluxlet.optim.rules.base import Rule, State, Step, filled

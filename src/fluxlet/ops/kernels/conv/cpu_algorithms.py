@@ -30,7 +30,7 @@ def with_kernels(
     bias: jax.Array | None = None,
     relu: bool = False,
 ) -> jax.Array:
-    """One pass in float32 on the CPU. `bias` and `relu` finish the pass "y"."""
+    """One pass on the CPU. `bias` and `relu` finish the pass "y"."""
     batch = a.shape[0]
     if conv.algorithm == "search":
         conv = _using(_fastest(conv, output, batch), conv)
@@ -38,12 +38,15 @@ def with_kernels(
     if rewritten is not None:
         return with_bias_relu(rewritten, bias, relu)
     winograd = conv.algorithm == "winograd" or _winograd_pays(conv, batch)
-    sizes = [batch, conv.in_channels, conv.out_channels, conv.groups, conv.flip, relu]
     kernel = f"{'winograd' if winograd else 'direct'}_conv_{output}"
     shape = conv.shapes(output, batch)[-1]
-    return library.call(kernel, [a, b, bias], [shape], [*sizes, *library.window_ints(conv.window)])[
-        0
-    ]
+    result = shape if output == "dw" else library.like(a, shape)
+    options = {
+        "groups": conv.groups,
+        "flip": bool(conv.flip),
+        **library.window_options(conv.window),
+    }
+    return library.call(kernel, [a, b, bias], [result], relu=relu, **options)[0]
 
 
 def with_bias_relu(y: jax.Array, bias: jax.Array | None, relu: bool) -> jax.Array:

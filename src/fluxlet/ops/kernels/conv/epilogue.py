@@ -10,9 +10,10 @@ from fluxlet.ops.kernels.conv.cpu_algorithms import with_bias_relu, with_kernels
 from fluxlet.ops.kernels.conv.primitive import convolve, data_gradient, filter_gradient
 from fluxlet.ops.kernels.conv.problem import Convolution
 from fluxlet.ops.kernels.cpu import library
+from fluxlet.ops.kernels.cpu.backend import CpuLibrary
 from fluxlet.ops.kernels.dispatch.custom_backward import Arrays, with_backward
 from fluxlet.ops.kernels.dispatch.kernel import Kernel
-from fluxlet.ops.kernels.dispatch.lowering import sum_over_shards
+from fluxlet.ops.kernels.dispatch.shards import Split, sum_over_shards
 
 
 def convolve_bias_relu(
@@ -36,7 +37,7 @@ def _bias_gradient(dy: jax.Array) -> Arrays:
 
 
 def _native_bias_gradient(dy: jax.Array) -> Arrays:
-    (db,) = library.call("bias_gradient", [dy], [dy.shape[-1:]], [dy.size, dy.shape[-1]])
+    (db,) = library.call("bias_gradient", [dy], [dy.shape[-1:]])
     return (sum_over_shards(db),)
 
 
@@ -46,14 +47,22 @@ def _relu_bias_gradient(dy: jax.Array, y: jax.Array) -> Arrays:
 
 
 def _native_relu_bias_gradient(dy: jax.Array, y: jax.Array) -> Arrays:
-    shapes, sizes = [dy.shape, dy.shape[-1:]], [dy.size, dy.shape[-1]]
-    passed, db = library.call("relu_bias_gradient", [dy, y], shapes, sizes)
+    passed, db = library.call("relu_bias_gradient", [dy, y], [dy, dy.shape[-1:]])
     return passed, sum_over_shards(db)
 
 
-_fused = Kernel(_conv_bias_relu, _native_conv_bias_relu, (0,), (0,))
-_through_bias = Kernel(_bias_gradient, _native_bias_gradient, (0,))
-_through_relu_and_bias = Kernel(_relu_bias_gradient, _native_relu_bias_gradient, (0, 1), (0,))
+_fused = Kernel(
+    "conv_bias_relu", _conv_bias_relu, [CpuLibrary(_native_conv_bias_relu)], Split((0,), (0,))
+)
+_through_bias = Kernel(
+    "bias_gradient", _bias_gradient, [CpuLibrary(_native_bias_gradient)], Split((0,))
+)
+_through_relu_and_bias = Kernel(
+    "relu_bias_gradient",
+    _relu_bias_gradient,
+    [CpuLibrary(_native_relu_bias_gradient)],
+    Split((0, 1), (0,)),
+)
 
 
 def _forward(x: Any, w: Any, b: Any, *, conv: Convolution, relu: bool) -> tuple[Arrays, Any]:

@@ -5,21 +5,20 @@ The three passes are each other's transposes, so one rule gives every order of d
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 
 from fluxlet._jax_internals import ArrayType
 from fluxlet.ops.kernels.conv.cpu_algorithms import with_kernels
 from fluxlet.ops.kernels.conv.problem import Convolution, Pass, with_xla
-from fluxlet.ops.kernels.dispatch.lowering import (
-    has_typed_sharding,
-    lower_on_cpu,
-    new_primitive,
-    sum_over_shards,
-)
+from fluxlet.ops.kernels.cpu.backend import CpuLibrary
+from fluxlet.ops.kernels.dispatch.kernel import Kernel
+from fluxlet.ops.kernels.dispatch.lowering import has_typed_sharding, lower_as, new_primitive
+from fluxlet.ops.kernels.dispatch.shards import Split, sum_over_shards
+from fluxlet.ops.kernels.dispatch.use import Use
 
 
 def convolve(x: jax.Array, w: jax.Array, conv: Convolution) -> jax.Array:
@@ -36,7 +35,7 @@ def filter_gradient(x: jax.Array, dy: jax.Array, conv: Convolution) -> jax.Array
 
 def _bind(a: jax.Array, b: jax.Array, conv: Convolution, output: Pass) -> jax.Array:
     if has_typed_sharding(a, b):
-        return with_xla(conv, output, a, b)
+        return _KERNELS[output](a, b, conv=conv)[0]
     return conv_p.bind(a, b, conv=conv, output=output)
 
 
@@ -86,24 +85,24 @@ def _into_channels(array: jax.Array, axis: int | None, size: int) -> jax.Array:
     return jax.lax.collapse(jnp.moveaxis(array, axis, -2), array.ndim - 2)
 
 
-def _portable(a: jax.Array, b: jax.Array, *, conv: Convolution, output: Pass) -> jax.Array:
-    return with_xla(conv, output, a, b)
+def _kernel(output: Pass) -> Kernel:
+    def portable(a: jax.Array, b: jax.Array, *, conv: Convolution) -> list[jax.Array]:
+        return [with_xla(conv, output, a, b)]
 
-
-def _lower_on_cpu(ctx: Any, *operands: Any, conv: Convolution, output: Pass) -> Any:
-    def native(a: jax.Array, b: jax.Array) -> list[jax.Array]:
+    def native(a: jax.Array, b: jax.Array, *, conv: Convolution) -> list[jax.Array]:
         result = with_kernels(conv, output, a, b)
         return [sum_over_shards(result) if output == "dw" else result]
 
-    return lower_on_cpu(
-        ctx,
-        operands,
-        native=native,
-        portable=lambda a, b: [with_xla(conv, output, a, b)],
-        split_inputs=[True, output == "dw"],
-        split_outputs=[output != "dw"],
-    )
+    split = Split((0, 1)) if output == "dw" else Split((0,), (0,))
+    return Kernel(f"conv_{output}", portable, [CpuLibrary(native)], split)
 
+
+def _use(*, conv: Convolution, output: Pass) -> Use:
+    kernel = _KERNELS[output]
+    return Use(kernel, 2, (0, 1), (("conv", conv),), kernel.split)
+
+
+_KERNELS = {output: _kernel(output) for output in get_args(Pass)}
 
 conv_p = new_primitive("fluxlet_conv", multiple_results=False)
 conv_p.def_abstract_eval(_result_type)
@@ -114,5 +113,4 @@ ad.defjvp(
 )
 ad.primitive_transposes[conv_p] = _transpose
 batching.primitive_batchers[conv_p] = _batch
-mlir.register_lowering(conv_p, mlir.lower_fun(_portable, multiple_results=False))
-mlir.register_lowering(conv_p, _lower_on_cpu, platform="cpu")
+lower_as(conv_p, _use)

@@ -7,19 +7,28 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from fluxlet.ops.windows import Axis, Window
+from fluxlet.ops.windows import Window
 
 INSTRUCTION_SETS = ("avx512", "avx2", "neon", "baseline")
 """The fastest first."""
 
-# The persistent compilation cache finds a target by its name alone. Raise this number whenever a
-# kernel's arguments change their meaning.
-_CALLING_CONVENTION = 1
+MOST_AXES = 16
+"""Of an array that a kernel takes: `Shape::kMostAxes` in native/array.h."""
+
+# The persistent compilation cache finds a target by its name alone. Raise this number, and its twin
+# in native/kernel.h, whenever a kernel's arguments change their meaning.
+_CALLING_CONVENTION = 2
+
+# native/optional_build.cmake leaves this in the place of the libraries.
+_BUILD_FAILURE = "build_failure.txt"
+
+Option = bool | int | float | str | tuple[int, ...]
+Output = jax.Array | jax.ShapeDtypeStruct | tuple[int, ...]
 
 
 class Status(NamedTuple):
@@ -40,7 +49,7 @@ def status() -> Status:
     except (OSError, AttributeError, RuntimeError) as error:
         logging.getLogger("fluxlet").warning(
             "Fluxlet's CPU kernels are not available, so it runs on plain XLA, which is slower: "
-            "%s. Reinstall with a C++ compiler, or set FLUXLET_NATIVE=0 to silence this.",
+            "%s. Reinstall with a working C++ compiler, or set FLUXLET_NATIVE=0 to silence this.",
             error,
         )
         return Status(None, str(error))
@@ -57,38 +66,57 @@ def supported_instruction_sets() -> list[str]:
 def call(
     kernel: str,
     inputs: Sequence[jax.Array | None],
-    outputs: Sequence[Sequence[int] | jax.ShapeDtypeStruct],
-    ints: Sequence[int],
-    reals: Sequence[float] = (),
+    outputs: Sequence[Output],
     *,
     in_place: Mapping[int, int] | None = None,
+    **options: Option,
 ) -> Sequence[jax.Array]:
-    """Run a C++ kernel; only for the `native` half of a `Kernel`.
+    """Run a C++ kernel, which checks its arrays and options; only for a `CpuLibrary` back end.
 
-    An input that is None arrives as a null pointer. An output given as a shape is float32.
+    An output is described by an array of its shape and type, or if it is float32 by its shape.
     `in_place` maps an input to the output that takes over its memory.
     """
     present = [index for index, array in enumerate(inputs) if array is not None]
-    results = [
-        output
-        if isinstance(output, jax.ShapeDtypeStruct)
-        else jax.ShapeDtypeStruct(tuple(output), np.float32)
-        for output in outputs
-    ]
+    results = [_type_of(output) for output in outputs]
     aliases = {present.index(source): result for source, result in (in_place or {}).items()}
+    attributes: dict[str, Any] = {name: _attribute(value) for name, value in options.items()}
     return jax.ffi.ffi_call(_target(status().isa), results, input_output_aliases=aliases)(
         *(array for array in inputs if array is not None),
         kernel=kernel,
         present="".join("0" if array is None else "1" for array in inputs),
-        ints=np.array(ints, np.int64),
-        reals=np.array(reals, np.float64),
+        **attributes,
     )
 
 
-def window_ints(window: Window) -> list[int]:
-    """`window` as the kernels read it: always three axes."""
-    axes = [Axis(1, 1, 1, 1, 0, 0)] * (3 - len(window.axes)) + list(window.axes)
-    return [n for a in axes for n in (a.input, a.output, a.kernel, a.stride, a.dilation, a.before)]
+def like(array: jax.Array, shape: Sequence[int]) -> jax.ShapeDtypeStruct:
+    """An output with the element type of `array`."""
+    return jax.ShapeDtypeStruct(tuple(shape), array.dtype)
+
+
+def window_options(window: Window) -> dict[str, Any]:
+    """Those that `read_window` in native/window.h reads."""
+    return {
+        "window": window.each("kernel"),
+        "stride": window.each("stride"),
+        "dilation": window.each("dilation"),
+        "padding_before": window.each("before"),
+    }
+
+
+def _type_of(output: Output) -> jax.ShapeDtypeStruct:
+    if isinstance(output, tuple):
+        return jax.ShapeDtypeStruct(output, np.float32)
+    return jax.ShapeDtypeStruct(output.shape, output.dtype)
+
+
+def _attribute(option: Option) -> np.generic | np.ndarray | str:
+    if isinstance(option, str):
+        return option
+    if isinstance(option, bool):
+        return np.bool_(option)
+    if isinstance(option, float):
+        return np.float64(option)
+    return np.array(option, np.int64) if isinstance(option, tuple) else np.int64(option)
 
 
 def _chosen_instruction_set() -> str:
@@ -103,14 +131,29 @@ def _target(isa: str | None) -> str:
     return f"fluxlet_{isa}_v{_CALLING_CONVENTION}"
 
 
+def find_built_file(name: str) -> Path | None:
+    # An editable install keeps what was built in a second folder of the package's path.
+    files = (Path(folder, name) for folder in sys.modules[__package__].__path__)
+    return next(filter(Path.exists, files), None)
+
+
 @functools.cache
 def _open(isa: str) -> ctypes.CDLL:
-    # An editable install keeps the libraries in a second folder of the package's path.
-    for folder in sys.modules[__package__].__path__:
-        file = Path(folder, f"libfluxlet_{isa}.so")
-        if file.exists():
-            return ctypes.CDLL(str(file))
-    raise FileNotFoundError(f"libfluxlet_{isa}.so was not built")
+    if file := find_built_file(f"libfluxlet_{isa}.so"):
+        return _checked(ctypes.CDLL(str(file)), file)
+    report = find_built_file(_BUILD_FAILURE)
+    why = f": {report.read_text('utf-8', 'replace').strip()}" if report else ""
+    raise FileNotFoundError(f"libfluxlet_{isa}.so was not built{why}")
+
+
+def _checked(library: ctypes.CDLL, file: Path) -> ctypes.CDLL:
+    convention = getattr(library, "fluxlet_calling_convention", None)
+    if convention is None or convention() != _CALLING_CONVENTION:
+        raise ImportError(
+            f"{file} was built from another version of Fluxlet than this Python code. "
+            "Reinstall Fluxlet to build it again, or set FLUXLET_NATIVE=0 to do without it."
+        )
+    return library
 
 
 @functools.cache

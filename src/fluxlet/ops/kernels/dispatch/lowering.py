@@ -1,19 +1,23 @@
-"""Choosing, as a program is lowered, between a kernel and plain XLA."""
+"""Choosing, as a program is lowered, between a back end and plain XLA."""
 
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
-from jax.sharding import AbstractMesh, AxisType, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType
 
-from fluxlet.ops.kernels.cpu import library
+from fluxlet.ops.kernels.dispatch.backend import Backend, Implementation, Signature
+from fluxlet.ops.kernels.dispatch.choices import Choice, record
+from fluxlet.ops.kernels.dispatch.shards import partition_specs
+from fluxlet.ops.kernels.dispatch.use import Use
 from fluxlet.placement.mesh import DATA_AXIS
 
-FlatFunction = Callable[..., Sequence[jax.Array]]
+Context = mlir.LoweringRuleContext
+
+_PLATFORMS_WITH_BACKENDS = ("cpu", "cuda")
 
 
 def new_primitive(name: str, *, multiple_results: bool) -> Primitive:
@@ -39,104 +43,75 @@ def has_typed_sharding(*arrays: Any) -> bool:
     return any(mesh.manual_axes or mesh.explicit_axes for mesh in meshes)
 
 
-def lower_on_cpu(
-    ctx: mlir.LoweringRuleContext,
-    operands: Sequence[Any],
-    *,
-    native: FlatFunction,
-    portable: FlatFunction,
-    split_inputs: Sequence[bool] | None,
-    split_outputs: Sequence[bool],
-) -> Any:
-    """Lower to `native`, on each shard if the batch is sharded, or else to `portable`.
+def lower_as(primitive: Primitive, use_of: Callable[..., Use]) -> None:
+    """On every platform, lower `primitive` as the use of a kernel that `use_of(**params)` gives."""
 
-    The `split_` flags tell which arrays have the batch as their first axis; None means that the
-    kernel cannot run on shards.
-    """
-    chosen = portable
-    if _kernels_apply(ctx):
-        in_float32 = functools.partial(_in_float32, native, ctx.avals_out)
-        if _device_count(ctx) == 1:
-            chosen = in_float32
-        elif split_inputs is not None and _splits_evenly(ctx.avals_in, split_inputs):
-            chosen = _on_each_shard(in_float32, split_inputs, split_outputs)
-    return mlir.lower_fun(chosen, multiple_results=True)(ctx, *operands)
+    def rule(platform: str | None, ctx: Context, *operands: Any, **params: Any) -> Any:
+        return lower(ctx, operands, use_of(**params), platform)
+
+    for platform in (None, *_PLATFORMS_WITH_BACKENDS):
+        mlir.register_lowering(primitive, functools.partial(rule, platform), platform=platform)
 
 
-def lower_on_cuda(
-    ctx: mlir.LoweringRuleContext,
-    operands: Sequence[Any],
-    *,
-    native: FlatFunction,
-    portable: FlatFunction,
-    split_inputs: Sequence[bool] | None,
-    split_outputs: Sequence[bool],
-) -> Any:
-    """Like `lower_on_cpu`, for a `native` that calls cuDNN.
-
-    JAX's cuDNN calls need a list of devices that it gathers before lowering, unless they are in a
-    `shard_map`. So there is one even on a single device.
-    """
-    chosen = portable
-    if split_inputs is not None and not ctx.module_context.lowering_parameters.for_export:
-        if _splits_evenly(ctx.avals_in, split_inputs):
-            chosen = _on_each_shard(native, split_inputs, split_outputs)
-        elif _device_count(ctx) == 1 and jax.sharding.get_abstract_mesh().empty:
-            alone = AbstractMesh((1,), (DATA_AXIS,), (AxisType.Auto,))
-            chosen = _on_each_shard(native, split_inputs, split_outputs, alone)
-    return mlir.lower_fun(chosen, multiple_results=True)(ctx, *operands)
+def lower(ctx: Context, operands: Sequence[Any], use: Use, platform: str | None) -> Any:
+    """Lower to the first back end that accepts, or else to the portable definition."""
+    inputs: Sequence[Any] = ctx.avals_in
+    results: Sequence[Any] = ctx.avals_out
+    signature = Signature(use.by_position(inputs), dict(use.options), tuple(results))
+    backend, reasons = _choose(ctx, use, signature, platform)
+    name = backend.name if backend else None
+    record(Choice(use.kernel.name, signature.arguments, signature.options, name, reasons))
+    function = _placed(ctx, use, signature, backend) if backend else use
+    return mlir.lower_fun(function, multiple_results=True)(ctx, *operands)
 
 
-def shard_count() -> int:
-    """In a `native` function: the number of shards of the batch."""
-    mesh = jax.sharding.get_abstract_mesh()
-    return mesh.shape[DATA_AXIS] if DATA_AXIS in mesh.manual_axes else 1
-
-
-def sum_over_shards(partial_sums: Any) -> Any:
-    """In a `native` function: the total of each shard's arrays."""
-    return jax.lax.psum(partial_sums, DATA_AXIS) if shard_count() > 1 else partial_sums
-
-
-def _kernels_apply(ctx: mlir.LoweringRuleContext) -> bool:
+def _choose(
+    ctx: Context, use: Use, signature: Signature, platform: str | None
+) -> tuple[Backend | None, tuple[str, ...]]:
     if ctx.module_context.lowering_parameters.for_export:
-        return False
-    arrays: list[Any] = [*ctx.avals_in, *ctx.avals_out]
-    if any(a.size == 0 or (_is_inexact(a) and a.dtype.itemsize > 4) for a in arrays):
-        return False
-    return library.status().isa is not None
+        return None, ("an exported program calls nothing outside XLA",)
+    reasons: list[str] = []
+    for backend in (each for each in use.kernel.backends if each.platform == platform):
+        reason = backend.reason_to_decline(signature) or _obstacle(ctx, use, backend)
+        if reason is None:
+            return backend, tuple(reasons)
+        reasons.append(f"{backend.name} declined, because {reason}")
+    return None, tuple(reasons) or ("it has no back end for this platform",)
 
 
-def _device_count(ctx: mlir.LoweringRuleContext) -> int | None:
-    return getattr(ctx.module_context.axis_context, "num_devices", None)
-
-
-def _splits_evenly(arrays: Sequence[Any], split: Sequence[bool]) -> bool:
+def _obstacle(ctx: Context, use: Use, backend: Backend) -> str | None:
+    """Why `backend` cannot run on the program's devices, if it cannot."""
+    alone = _on_one_device(ctx)
+    if alone and not backend.always_in_shard_map:
+        return None
+    if use.split is None:
+        return "it cannot run on shards of these arrays"
     mesh = jax.sharding.get_abstract_mesh()
+    if alone and mesh.empty:
+        return None
     if mesh.axis_names != (DATA_AXIS,) or mesh.manual_axes:
-        return False
-    batches = [array.shape[0] for array, is_split in zip(arrays, split, strict=True) if is_split]
-    return all(batch % mesh.size == 0 for batch in batches)
+        return "the devices are not a mesh that splits only the batch"
+    arrays: Sequence[Any] = ctx.avals_in
+    for position, array in zip(use.present, arrays, strict=True):
+        if position in use.split.inputs and array.shape[0] % mesh.size:
+            return f"a batch of {array.shape[0]} does not divide among {mesh.size} devices"
+    return None
 
 
-def _on_each_shard(
-    f: FlatFunction, inputs: Sequence[bool], outputs: Sequence[bool], mesh: Any = None
-) -> FlatFunction:
+def _placed(ctx: Context, use: Use, signature: Signature, backend: Backend) -> Implementation:
+    """The back end as a function of the whole arrays that are present."""
+    function = functools.partial(use.run, backend.implementation(signature))
+    if use.split is None or (_on_one_device(ctx) and not backend.always_in_shard_map):
+        return function
+    alone = AbstractMesh((1,), (DATA_AXIS,), (AxisType.Auto,))
     return jax.shard_map(
-        f, mesh=mesh, in_specs=_specs(inputs), out_specs=_specs(outputs), check_vma=False
+        lambda *arrays: tuple(function(*arrays)),
+        mesh=alone if jax.sharding.get_abstract_mesh().empty else None,
+        in_specs=partition_specs(use.present, use.split.inputs),
+        out_specs=partition_specs(range(len(signature.results)), use.split.outputs),
+        check_vma=False,
     )
 
 
-def _specs(split: Sequence[bool]) -> tuple[PartitionSpec, ...]:
-    return tuple(PartitionSpec(DATA_AXIS) if is_split else PartitionSpec() for is_split in split)
-
-
-def _is_inexact(array: Any) -> bool:
-    return jnp.issubdtype(array.dtype, jnp.inexact)
-
-
-def _in_float32(
-    native: FlatFunction, expected: Sequence[Any], *arrays: jax.Array
-) -> tuple[jax.Array, ...]:
-    results = native(*(a.astype(jnp.float32) if _is_inexact(a) else a for a in arrays))
-    return tuple(result.astype(like.dtype) for result, like in zip(results, expected, strict=True))
+def _on_one_device(ctx: Context) -> bool:
+    return getattr(ctx.module_context.axis_context, "num_devices", None) == 1
