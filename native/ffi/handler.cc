@@ -8,6 +8,16 @@
 #include "simd/cpu.h"
 #include "xla/ffi/api/ffi.h"
 
+// The attributes as XLA holds them. Reading them through `ffi::Dictionary` searches for each by
+// name, which a small kernel notices.
+template <>
+struct xla::ffi::AttrDecoding<const XLA_FFI_Attrs*> {
+  using Type = const XLA_FFI_Attrs*;
+  static std::optional<Type> Decode(XLA_FFI_AttrType, void* attributes, DiagnosticEngine&) {
+    return static_cast<Type>(attributes);
+  }
+};
+
 namespace fluxlet {
 namespace {
 
@@ -68,28 +78,37 @@ std::vector<Buffer> read_outputs(ffi::RemainingRets results) {
   return outputs;
 }
 
-Option read_option(const ffi::Dictionary& all, const ffi::Dictionary::Iterator& at) {
-  using Span = ffi::Span<const int64_t>;
-  if (all.isa<bool>(at)) return {*at, *all.get<bool>(*at)};
-  if (all.isa<int64_t>(at)) return {*at, *all.get<int64_t>(*at)};
-  if (all.isa<double>(at)) return {*at, *all.get<double>(*at)};
-  if (all.isa<std::string_view>(at)) return {*at, *all.get<std::string_view>(*at)};
-  if (const auto span = all.get<Span>(*at); span.has_value()) return {*at, ints_of(*span)};
-  throw ArgumentError("the option " + std::string(*at) + " has a type that no kernel takes");
+std::string_view text_of(const XLA_FFI_ByteSpan* bytes) { return {bytes->ptr, bytes->len}; }
+
+Option read_option(std::string_view name, XLA_FFI_AttrType type, const void* value) {
+  if (type == XLA_FFI_AttrType_STRING)
+    return {name, text_of(static_cast<const XLA_FFI_ByteSpan*>(value))};
+  if (type == XLA_FFI_AttrType_SCALAR) {
+    const auto [dtype, number] = *static_cast<const XLA_FFI_Scalar*>(value);
+    if (dtype == XLA_FFI_DataType_PRED) return {name, *static_cast<const bool*>(number)};
+    if (dtype == XLA_FFI_DataType_S64) return {name, *static_cast<const int64_t*>(number)};
+    if (dtype == XLA_FFI_DataType_F64) return {name, *static_cast<const double*>(number)};
+  }
+  if (type == XLA_FFI_AttrType_ARRAY) {
+    const auto [dtype, size, data] = *static_cast<const XLA_FFI_Array*>(value);
+    if (dtype == XLA_FFI_DataType_S64)
+      return {name, Ints{static_cast<const int64_t*>(data), int64_t(size)}};
+  }
+  throw ArgumentError("the option " + std::string(name) + " has a type that no kernel takes");
 }
 
-std::vector<Option> read_options(const ffi::Dictionary& attributes) {
+std::vector<Option> read_options(const XLA_FFI_Attrs& all) {
   std::vector<Option> options;
-  options.reserve(attributes.size());
-  for (auto at = attributes.begin(); at != attributes.end(); ++at) {
-    options.push_back(read_option(attributes, at));
+  options.reserve(all.size);
+  for (int64_t i = 0; i < all.size; ++i) {
+    options.push_back(read_option(text_of(all.names[i]), all.types[i], all.attrs[i]));
   }
   return options;
 }
 
 // The attributes are `kernel`, `present` and the kernel's options.
 ffi::Error run(ffi::ThreadPool xla_pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
-               ffi::Dictionary attributes) {
+               const XLA_FFI_Attrs* attributes) {
   std::string_view kernel;
   const auto in_kernel = [&](const char* what) {
     return "Fluxlet's kernel " + std::string(kernel) + ": " + what;
@@ -97,7 +116,7 @@ ffi::Error run(ffi::ThreadPool xla_pool, ffi::RemainingArgs operands, ffi::Remai
   try {
     XlaThreadPool pool(xla_pool);
     Team team(pool);
-    Arguments arguments = {{}, read_outputs(results), read_options(attributes)};
+    Arguments arguments = {{}, read_outputs(results), read_options(*attributes)};
     const Call call(team, arguments);
     kernel = call.option<std::string_view>("kernel");
     arguments.inputs = read_inputs(operands, call.option<std::string_view>("present"));
@@ -120,8 +139,11 @@ ffi::Error run(ffi::ThreadPool xla_pool, ffi::RemainingArgs operands, ffi::Remai
 FLUXLET_EXPORT int fluxlet_calling_convention() { return kCallingConvention; }
 
 FLUXLET_EXPORT XLA_FFI_Error* fluxlet_handler(XLA_FFI_CallFrame* frame);
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    fluxlet_handler, run,
-    ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(fluxlet_handler, run,
+                              ffi::Ffi::Bind()
+                                  .Ctx<ffi::ThreadPool>()
+                                  .RemainingArgs()
+                                  .RemainingRets()
+                                  .Attrs<const XLA_FFI_Attrs*>());
 
 }  // namespace fluxlet
