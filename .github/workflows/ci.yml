@@ -25,7 +25,7 @@ jobs:
           - command: make test EXTRAS=torch
             packages: dataset-fashion-mnist
           - command: make test-native COMPILER=g++
-          - command: make test-native COMPILER=clang++
+          - command: make test-tsan COMPILER=clang++
             packages: clang libclang-rt-dev
           - command: CXX=clang++ make test-install ARGS=wheel
             packages: clang
