@@ -30,7 +30,9 @@ using IntVec = int32_t __attribute__((vector_size(kLanes * sizeof(float))));
 // Subtracting zero keeps -0 and NaN, so it compiles to a bare broadcast.
 FLUXLET_INLINE Vec splat(float value) { return value - Vec{}; }
 
-using UnalignedVec = float __attribute__((vector_size(kLanes * sizeof(float)), aligned(4)));
+// A typedef, because Clang ignores `aligned` on the right of a `using`.
+typedef float UnalignedVec __attribute__((vector_size(kLanes * sizeof(float)), aligned(4)));
+static_assert(alignof(UnalignedVec) == 4);
 
 // How numbers that are stored as T become a Vec, and back. Arithmetic is always in float.
 template <class T>
