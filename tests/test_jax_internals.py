@@ -151,8 +151,13 @@ def test_a_value_knows_the_trace_that_made_it():
 def test_a_jaxpr_takes_other_equations():
     closed = jax.make_jaxpr(jax.lax.sin)(0.0)
     cosine = [closed.eqns[0].replace(primitive=jax.lax.cos_p)]
-    assert jax.extend.core.jaxpr_as_fun(internals.with_equations(closed, cosine))(0.0) == [1]
-    assert internals.with_equations(internals.open_jaxpr(closed), cosine).eqns == cosine
+    assert jax.extend.core.jaxpr_as_fun(internals.edited(closed, eqns=cosine))(0.0) == [1]
+    assert internals.edited(internals.open_jaxpr(closed), eqns=cosine).eqns == cosine
+
+
+def test_a_pull_back_shows_the_program_of_its_tangents():
+    _, pull_back = jax.vjp(lambda x: x.astype(jnp.bfloat16), jnp.ones(2))
+    assert internals.linear_jaxpr(pull_back).outvars[0].aval.dtype == jnp.bfloat16
 
 
 @pytest.mark.parametrize("function", [jax.nn.relu, jax.nn.silu])

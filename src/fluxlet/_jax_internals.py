@@ -96,10 +96,15 @@ def open_jaxpr(jaxpr: Jaxpr | ClosedJaxpr) -> Jaxpr:
     return getattr(jaxpr, "jaxpr", jaxpr)  # type: ignore[arg-type]
 
 
-def with_equations(jaxpr: Any, equations: list[JaxprEqn]) -> Any:
-    """A copy of an open or a closed jaxpr that has other equations."""
-    edited = open_jaxpr(jaxpr).replace(eqns=equations)
-    return edited if open_jaxpr(jaxpr) is jaxpr else jaxpr.replace(jaxpr=edited)
+def edited(jaxpr: Any, **parts: list[Any]) -> Any:
+    """A copy of an open or a closed jaxpr that has other `eqns`, `invars` or `outvars`."""
+    copy = open_jaxpr(jaxpr).replace(**parts)
+    return copy if open_jaxpr(jaxpr) is jaxpr else jaxpr.replace(jaxpr=copy)
+
+
+def linear_jaxpr(pull_back: Any) -> Jaxpr:
+    """The tangents' program, which a function from `jax.vjp` runs backwards."""
+    return open_jaxpr(pull_back.jaxpr)
 
 
 def is_call_of(equation: JaxprEqn, function: Callable[..., Any]) -> bool:

@@ -1,9 +1,12 @@
+import copy
+import pickle
+
 import jax
 import numpy as np
 import pytest
 
 import fluxlet as fl
-from fluxlet import nn
+from fluxlet import nn, optim
 from tests.core.models import Linear, X, total
 from tests.oracle import assert_close
 
@@ -62,3 +65,22 @@ def test_gradients_flow_through_a_cast():
     grad = fl.gradient(lambda m: total(fl.bf16(m), fl.bf16(X)), model)["bias"]
     assert grad.dtype == np.float32
     assert_close(grad, fl.gradient(total, model, X)["bias"], tolerance=0.05)
+
+
+def test_a_full_precision_param_stays_float32_in_casts_copies_and_views():
+    param = fl.Param(np.ones((2, 2)), full_precision=True)
+    for same in (param, copy.deepcopy(param), pickle.loads(pickle.dumps(param)), fl.f64(param)):
+        halved = fl.bf16({"view": same.T, "other": fl.Param(1.0)})
+        assert (halved["view"].dtype.name, halved["other"].dtype.name) == ("float32", "bfloat16")
+
+
+def test_mixed_precision_reads_a_full_precision_param_as_it_is():
+    model = {"year": fl.Param(2021.0, full_precision=True), "other": fl.Param(2021.0)}
+
+    def loss(model, x):
+        return 0.0 * model["other"], {name: param.value for name, param in model.items()}
+
+    trainer = fl.Trainer(model, loss, optim.Descent(0), precision="bf16")
+    assert trainer.evaluate([np.ones(1)]) == {"loss": 0, "year": 2021, "other": 2024}
+    model["other"].full_precision = True
+    assert trainer.evaluate([np.ones(1)])["other"] == 2021

@@ -93,6 +93,12 @@ def is_key(x: Shaped) -> bool:
     return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
+def is_half(x: object) -> bool:
+    """Whether `x`, an array or the type of one, holds floats of fewer than 32 bits."""
+    dtype = getattr(x, "dtype", None)
+    return dtype is not None and jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+
+
 def is_wide(x: object) -> bool:
     """Whether `x` is of a floating type that JAX handles fully only while x64 is on."""
     return getattr(x, "dtype", None) in _WIDE

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from fluxlet._checks import checked_size
 from fluxlet.core import Buffer, as_array, uses_batch_statistics
+from fluxlet.core.arrays import is_half
 from fluxlet.nn._arguments import (
     as_shape,
     check_last_axes,
@@ -38,7 +39,15 @@ class _Normalisation(Weighted):
             self.weight = self.bias = None
 
     def _input(self, x: Any) -> jax.Array:
-        return as_float(x) if self.weight is None else in_type_of(self.weight, x)
+        """`x` in the weight's type, unless that is a half precision, which would lose digits."""
+        if self.weight is None:
+            return as_float(x)
+        keeps_digits = is_half(self.weight) and getattr(x, "dtype", None) != self.weight.dtype
+        return in_type_of(jnp.float32 if keeps_digits else self.weight, x)
+
+    def _output(self, y: jax.Array) -> jax.Array:
+        narrows = is_half(self.weight) and getattr(y, "dtype", None) == jnp.float32
+        return y.astype(self.weight.dtype) if narrows else y
 
     def _settings(self) -> dict[str, Any]:
         return {name: v for name, v in super()._settings().items() if self.affine or name != "bias"}
@@ -66,7 +75,8 @@ class _Tracking(_Normalisation):
 
     def _by_running_statistics(self, x: jax.Array) -> jax.Array:
         options = {"mean": self.mean, "var": self.var, "eps": self.eps}
-        return batch_norm(x, self.weight, self.bias, **options, activation=self.activation)
+        y = batch_norm(x, self.weight, self.bias, **options, activation=self.activation)
+        return self._output(y)
 
     def _update(self, mean: jax.Array, biased_var: jax.Array, count: int) -> None:
         for buffer, new in ((self.mean, mean), (self.var, biased_var * count / (count - 1))):
@@ -118,7 +128,7 @@ class BatchNorm(_Tracking):
         )
         if self._is_tracked() and count != 0:
             self._update(mean, var, count)
-        return y
+        return self._output(y)
 
 
 class InstanceNorm(_Tracking):
@@ -154,7 +164,7 @@ class InstanceNorm(_Tracking):
         if self._is_tracked() and x.size != 0:
             self._update(widened(x).mean(space).mean(0), widened(x).var(space).mean(0), count)
         y = group_norm(x, self.channels, self.weight, self.bias, eps=self.eps)
-        return activated(y, None, self.activation)
+        return activated(self._output(y), None, self.activation)
 
 
 class GroupNorm(_Normalisation):
@@ -192,7 +202,7 @@ class GroupNorm(_Normalisation):
     def __call__(self, x: Any) -> jax.Array:
         x = _batch(self._input(x), self.channels)
         y = group_norm(x, self.groups, self.weight, self.bias, eps=self.eps)
-        return activated(y, None, self.activation)
+        return activated(self._output(y), None, self.activation)
 
 
 class _PerVector(_Normalisation):
@@ -205,7 +215,8 @@ class _PerVector(_Normalisation):
         check_last_axes(x, shape)
         vectors = x.reshape(*x.shape[: -len(shape)], math.prod(shape))
         flat = (None if w is None else jnp.ravel(as_array(w)) for w in weights)
-        return activated(op(vectors, *flat, eps=self.eps).reshape(x.shape), None, self.activation)
+        y = op(vectors, *flat, eps=self.eps).reshape(x.shape)
+        return activated(self._output(y), None, self.activation)
 
 
 class LayerNorm(_PerVector):

@@ -6,16 +6,13 @@ import jax
 import jax.numpy as jnp
 
 from fluxlet.core import as_array
+from fluxlet.core.arrays import is_half
 
 
 def as_float(x: Any) -> jax.Array:
     """`x` as an array, with integers and booleans turned to float32."""
     x = as_array(x)
     return x if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(jnp.float32)
-
-
-def is_half(x: jax.Array) -> bool:
-    return jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < 4
 
 
 def widened(x: Any) -> jax.Array:
@@ -27,7 +24,7 @@ def widened(x: Any) -> jax.Array:
 def repeated_over(x: jax.Array, like: jax.Array) -> jax.Array:
     """`x`, ready to broadcast against `like`, with its gradient summed in at least float32.
 
-    XLA sums a broadcast's gradient in its own type, and bfloat16 stops growing after 256 terms.
+    The rewrite pass does the same for users' code. Ours must also be right under `jax.grad` alone.
     """
     if not is_half(x):
         return jax.lax.broadcast_to_rank(x, like.ndim)

@@ -8,7 +8,8 @@ import numpy as np
 
 from fluxlet._jax_internals import Tracer
 from fluxlet.core import as_array
-from fluxlet.ops.dtypes import is_half, widened
+from fluxlet.core.arrays import is_half
+from fluxlet.ops.dtypes import widened
 
 
 def checked_indices(indices: Any, count: int, noun: str, *, ignore: int | None = None) -> jax.Array:

@@ -10,7 +10,8 @@ import numpy as np
 
 from fluxlet._checks import check_not_traced
 from fluxlet.core import as_array
-from fluxlet.ops.dtypes import as_float, is_half, widened
+from fluxlet.core.arrays import is_half
+from fluxlet.ops.dtypes import as_float, widened
 from fluxlet.ops.windows import checked_padding, per_axis
 
 # Our names, which are PyTorch's, and NumPy's for the same thing.

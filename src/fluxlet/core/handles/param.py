@@ -30,7 +30,8 @@ class GradientSlot(Cell):
 class Param(Handle):
     """A trainable array. Every holder of the handle sees one value, one gradient and one flag.
 
-    NumPy data is copied, and takes JAX's default precision. Handles work in arithmetic.
+    NumPy data is copied, and takes JAX's default precision. Handles work in arithmetic. With
+    `full_precision` it stays at least float32 under `fl.f16`, `fl.bf16` and mixed precision.
 
     ```pycon
     >>> p = fl.Param([1.0, 2.0])
@@ -40,7 +41,7 @@ class Param(Handle):
     ```
     """
 
-    __slots__ = ("_grad", "_mirrors", "_view")
+    __slots__ = ("_full_precision", "_grad", "_mirrors", "_view")
     _mirrors: tuple[weakref.ref[Handle], ...]
     _view: weakref.ref["Transposed"] | None
     if TYPE_CHECKING:
@@ -48,10 +49,22 @@ class Param(Handle):
         @property
         def base(self) -> "Param": ...
 
-    def __init__(self, array: ArrayLike) -> None:
+    def __init__(self, array: ArrayLike, *, full_precision: bool = False) -> None:
         if isinstance(array, int | list | tuple):
             array = jax.tree.map(lambda x: float(x) if type(x) is int else x, array)
         self._set_up(array)
+        self._full_precision = bool(full_precision)
+
+    @property
+    def full_precision(self) -> bool:
+        """Whether casts and mixed precision leave this Param at least float32. It can be set."""
+        return self.base._full_precision
+
+    @full_precision.setter
+    def full_precision(self, full: bool) -> None:
+        if self.full_precision != bool(full):
+            self.base._full_precision = bool(full)
+            Revision.advance()
 
     @property
     def trainable(self) -> bool:
@@ -100,9 +113,13 @@ class Param(Handle):
         self._grad = GradientSlot(None)
         self._view = None
         self._mirrors = ()
+        self._full_precision = False
+
+    def _settings(self) -> dict[str, object]:
+        return super()._settings() | {"_full_precision": self.full_precision}
 
     def _flags(self) -> Hashable:
-        return self._frozen, tuple(map(id, self._mirrors))
+        return self._frozen, tuple(map(id, self._mirrors)), self._full_precision
 
     def _set_frozen(self, frozen: bool) -> None:
         if frozen and frames.outline(self._grad) is not None:

@@ -53,7 +53,11 @@ class params_as(Frame):
 
 
 def _is_cast(cell: Cell, like: Outline) -> bool:
-    return isinstance(cell, Param) and jnp.issubdtype(like.dtype, jnp.floating)
+    return (
+        isinstance(cell, Param)
+        and not cell.full_precision
+        and jnp.issubdtype(like.dtype, jnp.floating)
+    )
 
 
 def _restored(cell: Cell, new: Contents) -> Contents:

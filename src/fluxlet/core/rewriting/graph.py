@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, Var
 
+from fluxlet._jax_internals import ArrayType
 from fluxlet.core.rewriting.operation import Operation, operation_p
 
 Value = Var | Literal
@@ -36,13 +37,20 @@ class Replacement(NamedTuple):
     """What a rule puts in a node's place: `operation(*inputs, **options)`.
 
     If it `absorbs` the node that `Graph.sole_source` gave, it has that node's outputs, except that
-    the first is the replaced node's.
+    the first is the replaced node's. It `adds` outputs of these types at the end, for other rules.
     """
 
     operation: Operation
     inputs: Sequence[Any]
     options: dict[str, Hashable]
     absorbs: Node | None = None
+    adds: tuple[ArrayType, ...] = ()
+
+    def equation(self, like: JaxprEqn, outputs: list[Var]) -> JaxprEqn:
+        """This as an equation, with the place in the source that `like` has."""
+        call, operands = self.operation.applied_to(self.inputs, self.options)
+        params = {"call": call}
+        return like.replace(primitive=operation_p, invars=operands, outvars=outputs, params=params)
 
 
 class Graph:
@@ -70,7 +78,6 @@ class Graph:
         return self._put(equation, len(self._equations) - 1)
 
     def replace(self, node: Node, replacement: Replacement) -> Node:
-        call, operands = replacement.operation.applied_to(replacement.inputs, replacement.options)
         outputs, first, position = list(node.outputs), replacement.absorbs or node, node.position
         if first is not node:
             outputs = [node.outputs[0], *first.outputs[1:]]
@@ -78,10 +85,8 @@ class Graph:
             position = first.position if len(outputs) > 1 else node.position
             self._remove(first)
         self._remove(node)
-        self._uses.update(map(id, operands))
-        equation = first.equation.replace(
-            primitive=operation_p, invars=operands, outvars=outputs, params={"call": call}
-        )
+        equation = replacement.equation(first.equation, [*outputs, *map(Var, replacement.adds)])
+        self._uses.update(map(id, equation.invars))
         return Node(equation, self._put(equation, position))
 
     def equations(self) -> list[JaxprEqn]:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive
+from jax.extend.core import Effects, Primitive
 from jax.interpreters import mlir
 from jax.tree_util import PyTreeDef
 
@@ -79,10 +79,11 @@ class _Inlined(Primitive):
         return super().bind(*arrays, call=call) if _is_kept_whole() else call(*arrays)
 
 
-def _result_types(*kinds: ArrayType, call: Call) -> list[ArrayType]:
-    return jax.make_jaxpr(call)(*kinds).out_avals
+def _types_and_effects(*kinds: ArrayType, call: Call) -> tuple[list[ArrayType], Effects]:
+    traced = jax.make_jaxpr(call)(*kinds)
+    return traced.out_avals, traced.effects
 
 
 operation_p = _Inlined("fluxlet_operation")
-operation_p.def_abstract_eval(_result_types)
+operation_p.def_effectful_abstract_eval(_types_and_effects)
 mlir.register_lowering(operation_p, mlir.lower_fun(lambda *arrays, call: call(*arrays), True))

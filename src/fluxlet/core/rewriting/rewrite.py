@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, primitives
 
-from fluxlet._jax_internals import open_jaxpr, with_equations
+from fluxlet._jax_internals import edited, open_jaxpr
 from fluxlet.core.rewriting.graph import Graph, Kind, Node, Replacement, kind_of
 
 Rule = Callable[[Node, Graph], Replacement | None]
@@ -56,7 +56,7 @@ def rewritten(jaxpr: AnyJaxpr) -> AnyJaxpr:
         if kind_of(equation) in _RULES:
             _apply_rules(Node(equation, position), graph)
     equations = graph.equations()
-    return jaxpr if _are_same(equations, jaxpr.eqns) else with_equations(jaxpr, equations)
+    return jaxpr if _are_same(equations, jaxpr.eqns) else edited(jaxpr, eqns=equations)
 
 
 def _apply_rules(node: Node, graph: Graph) -> None:

@@ -11,13 +11,20 @@ import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 import jax
 from jax.errors import UnexpectedTracerError
 from jax.extend.core import ClosedJaxpr, Primitive
 
-from fluxlet._jax_internals import ArrayType, Trace, current_trace, eval_jaxpr, on_trace, trace_of
+from fluxlet._jax_internals import (
+    ArrayType,
+    Trace,
+    current_trace,
+    eval_jaxpr,
+    on_trace,
+    trace_of,
+)
 from fluxlet.core.arrays import array_signature, is_wide, type_of
 from fluxlet.core.handles import frames
 from fluxlet.core.handles.frames import Cell, Frame
@@ -99,38 +106,20 @@ def stage(
     Results of the types `numbers` become arrays. `resized` gives some cells another type.
     """
     trace = functools.partial(_trace, f, kinds, numbers, resized or {})
-    if _rewriting.get() or not rewriting_is_on():
+    if running_pass.get() or not rewriting_is_on():
         return trace()
     # `call_rewritten` ends a trace early. That breaks a custom derivative which closes over a
     # traced value, and a value that a loss passes out through a list. Those are traced again.
     with suppress(UnexpectedTracerError):
-        rewriting = _Rewriting(stages_ahead=True)
+        rewriting = RunningPass(stages_ahead=True)
         staged = rewriting.run(trace)
         if not staged.pure.uses_values_of(rewriting.ended):
             return staged
-    return _Rewriting(stages_ahead=False).run(trace)
-
-
-def call_rewritten(f: Callable[[], Tree]) -> Tree:
-    """`f()`. While compiling, `f` goes through the rewrite pass before a transform sees it.
-
-    A derivative or a `vmap` splits each Operation into parts that no rule would recognise.
-    """
-    rewriting = _rewriting.get()
-    if not (rewriting and rewriting.stages_ahead and frames.is_being_staged()):
-        return f()
-
-    def call(_: object) -> Tree:
-        frame = cast(_StagingFrame, frames.current_frame())
-        rewriting.ended += (frame.supplier, frame.trace)
-        return f()
-
-    staged = stage(call, [])
-    return staged.run(staged.pure, [])
+    return RunningPass(stages_ahead=False).run(trace)
 
 
 @dataclass
-class _Rewriting:
+class RunningPass:
     """The outermost `stage`, with the rewrite pass on."""
 
     stages_ahead: bool
@@ -140,11 +129,11 @@ class _Rewriting:
 
     def run(self, trace: Callable[[], Staged]) -> Staged:
         context = contextvars.copy_context()
-        context.run(_rewriting.set, self)
+        context.run(running_pass.set, self)
         return context.run(keeping_operations()(trace))
 
 
-_rewriting = contextvars.ContextVar[_Rewriting | None]("rewriting", default=None)
+running_pass = contextvars.ContextVar[RunningPass | None]("running_pass", default=None)
 
 
 def _trace(
@@ -153,7 +142,7 @@ def _trace(
     numbers: tuple[type, ...],
     resized: Mapping[Cell, ArrayType],
 ) -> Staged:
-    frame = _StagingFrame(resized)
+    frame = StagingFrame(resized)
     found: list[Any] = []
 
     def evaluate(arguments: list[jax.Array]) -> tuple[list[Operand], list[Contents]]:
@@ -179,7 +168,7 @@ def signature(cell: Cell) -> Signature:
     return array_signature(frames.outline(cell)), cell._flags()
 
 
-class _StagingFrame(Frame):
+class StagingFrame(Frame):
     def __init__(self, resized: Mapping[Cell, ArrayType]) -> None:
         super().__init__()
         self.resized = resized

@@ -23,7 +23,7 @@ from fluxlet.core.model.params import (
     under_modules,
 )
 from fluxlet.core.tracing.packing import FLOATS, pack
-from fluxlet.core.tracing.staging import call_rewritten
+from fluxlet.core.tracing.rewritten_calls import call_rewritten, pulled_back
 from fluxlet.core.transforms.untrained_check import BARE_ARRAY, untrained
 from fluxlet.core.types import Contents, Function
 from fluxlet.tree import Layout, Tree, Visit, first_leaves, walk
@@ -110,7 +110,7 @@ class _GradientFrame(Frame):
         value, pull_back, (arrays, written) = jax.vjp(run, point, has_aux=True)
         # Some of JAX's backward rules narrow their constants unless x64 is on.
         with x64_if(any(map(is_wide, (value, *point)))):
-            (gradients,) = pull_back(jnp.ones_like(value))
+            (gradients,) = pulled_back(pull_back, jnp.ones_like(value))
         frames.write(dict(zip(self.written, written, strict=True)))
         assert packing
         # JAX's complex gradient is the conjugate of the direction of steepest ascent.

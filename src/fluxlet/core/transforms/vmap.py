@@ -14,7 +14,7 @@ from fluxlet.core.model.module import is_reference
 from fluxlet.core.model.paths import sliced_handles
 from fluxlet.core.tracing.host_random_check import refusing_global_draws
 from fluxlet.core.tracing.packing import NUMBERS, Packing, call_packed, packed_visits
-from fluxlet.core.tracing.staging import call_rewritten
+from fluxlet.core.tracing.rewritten_calls import call_rewritten
 from fluxlet.core.tracing.transformed import Transformed
 from fluxlet.core.types import ArrayLike, Contents, Function
 from fluxlet.tree import Tree, Visit

@@ -1,0 +1,36 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import fluxlet as fl
+from fluxlet import nn
+from tests.oracle import assert_close
+
+NORMS = {
+    "batch": (lambda: nn.BatchNorm(1), (2, 1)),
+    "group": (lambda: nn.GroupNorm(1, 2), (1, 2)),
+    "instance": (lambda: nn.InstanceNorm(1, affine=True), (1, 2, 1)),
+    "layer": (lambda: nn.LayerNorm(2), (1, 2)),
+}
+
+
+@pytest.mark.parametrize("norm", NORMS)
+@pytest.mark.parametrize(
+    ("cast", "dtype", "values"),
+    [(fl.bf16, jnp.bfloat16, [2021, 2024]), (fl.f16, jnp.float16, [60000, 70000])],
+)
+def test_a_norm_narrows_its_result_and_not_its_input(norm, cast, dtype, values):
+    make, shape = NORMS[norm]
+    y = fl.trainmode(cast(make()))(np.float32(values).reshape(shape))
+    assert y.dtype == dtype
+    assert y.ravel().tolist() == [-1, 1]
+
+
+def test_running_statistics_meet_the_input_before_it_is_narrowed():
+    norm = nn.BatchNorm(1)
+    norm.mean.set_value([2022.0])
+    assert fl.bf16(norm)(np.array([[2021], [2024]])).ravel().tolist() == [-1, 2]
+
+
+def test_rms_norm_takes_an_input_that_float16_cannot_hold():
+    assert_close(fl.f16(nn.RMSNorm(2))(np.float32([7e4, -7e4])), [1, -1], 1e-3)
