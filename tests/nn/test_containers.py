@@ -1,4 +1,3 @@
-import functools
 import operator
 
 import jax.numpy as jnp
@@ -76,23 +75,6 @@ def test_fusing_skips_no_activation_no_subclass_and_no_error():
 def test_the_first_layer_gets_every_argument():
     assert nn.Chain(lambda a, b, *, c: a + b + c, operator.neg)(1, 2, c=3) == -6
     assert nn.Chain()(X) is X
-
-
-@pytest.mark.parametrize(
-    ("layer", "options"),
-    [
-        (nn.TransformerBlock(2, 1), {"causal": True}),
-        (nn.SkipConnection(nn.MultiHeadAttention(2, 1)), {"mask": np.tri(3, dtype=bool)}),
-        (nn.Chain(nn.Bidirectional(nn.GRU(2, 1))), {"lengths": np.array([2])}),
-    ],
-)
-def test_a_keyword_that_a_later_layer_would_miss_is_refused(layer, options):
-    def shape(*layers):
-        return fl.output_shape(functools.partial(nn.Chain(*layers), **options), (1, 3, 2))
-
-    assert shape(layer, nn.Dense(2, 5), ops.relu) == (1, 3, 5)
-    with pytest.raises(ValueError, match=f"first layer gets {next(iter(options))}=.*layer 2"):
-        shape(layer, ops.relu, layer)
 
 
 def test_parallel_pairs_inputs_with_layers():

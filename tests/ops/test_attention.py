@@ -61,6 +61,35 @@ def test_a_long_sequence_with_few_heads_and_a_sliding_window():
     assert_matches_float64(ours, theirs, *inputs(700, 700, examples=1))
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_random_windows_lengths_and_scales_match_float64(seed):
+    rng = np.random.default_rng(seed)
+    queries, keys, window = rng.integers([1, 70, 1], [300 if seed % 3 else 3, 300, 100]).tolist()
+    lengths, scale, causal = np.array([keys, rng.integers(keys)]), rng.random(), bool(seed & 1)
+    near = abs(np.arange(keys - queries, keys)[:, None] - np.arange(keys)) < window
+    mask = near & (np.arange(keys) < lengths[:, None, None, None])
+    options = {"window": window, "key_lengths": lengths, "scale": scale, "causal": causal}
+    assert_matches_float64(
+        lambda q, k, v, bias: ops.attention(q, k, v, bias=bias, **options),
+        lambda q, *rest: oracle(q * scale * 8**0.5, *rest, mask=mask, causal=causal),
+        *inputs(queries, keys),
+        normal(1, 2, queries, keys),
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"mask": np.ones((2, 5), bool)}, r"read as \(T, S\).*key_lengths"),
+        ({"bias": np.ones((2, 5))}, r"read as \(T, S\)"),
+        ({"mask": np.ones((2, 2, 5), bool)}, r"read as \(heads, T, S\)"),
+    ],
+)
+def test_a_first_axis_that_could_be_the_batch_warns(options, message):
+    with pytest.warns(UserWarning, match=message):
+        jax.eval_shape(functools.partial(ops.attention, **options), *inputs(2, 5))
+
+
 def test_matches_pytorch():
     torch = pytest.importorskip("torch")
     q, k, v = normal(2, 30, 4, 8), normal(2, 30, 2, 8), normal(2, 30, 2, 8, seed=2)
@@ -152,6 +181,9 @@ def test_empty_arrays(examples, queries, keys):
         ({"mask": np.ones((2, 5), bool)}, ValueError, r"\[:, None, None, :\]"),
         ({"mask": np.ones((3, 5))}, TypeError, "boolean mask"),
         ({"bias": np.ones((3, 5), bool)}, TypeError, "pass booleans as `mask`"),
+        ({"window": 0}, ValueError, "window must be at least 1"),
+        ({"key_lengths": [5]}, ValueError, r"key_lengths of shape \(2,\)"),
+        ({"scale": np.ones(8)}, ValueError, "one number as its scale"),
         ({"dropout": 1}, ValueError, r"dropout in \[0, 1\)"),
     ],
 )

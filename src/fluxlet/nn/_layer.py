@@ -20,6 +20,7 @@ from fluxlet.core import (
 from fluxlet.nn.init import zeros
 from fluxlet.ops.activations import Activation
 from fluxlet.ops.dtypes import repeated_over
+from fluxlet.tree import walk
 
 Initialiser = Callable[..., Any]
 # An initialiser, an array or a Param.
@@ -110,6 +111,13 @@ def in_type_of(weight: Any, x: Any) -> jax.Array:
     if jnp.issubdtype(getattr(x, "dtype", float), jnp.complexfloating):
         return as_array(x, jnp.promote_types(x.dtype, weight.dtype))
     return as_array(x, weight.dtype)
+
+
+def first_weight(*layers: object) -> Param | jax.ShapeDtypeStruct:
+    """The Param whose type `layers` compute in, whatever wraps it; with none, a float32 scalar."""
+    found = (visit.node for visit in walk(layers) if isinstance(visit.node, Param))
+    floats = (param for param in found if jnp.issubdtype(param.dtype, jnp.inexact))
+    return next(floats, jax.ShapeDtypeStruct((), jnp.float32))
 
 
 def parameter(

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 
 from fluxlet._checks import checked_callable
 from fluxlet.core import Module
+from fluxlet.nn._keywords import AnyLayer
 from fluxlet.nn._layer import Parts
-from fluxlet.nn.containers import AnyLayer
 from fluxlet.ops.dtypes import as_float
 from fluxlet.ops.indexing import checked_lengths
 

@@ -4,7 +4,7 @@ import functools
 import inspect
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, Self
 
 import jax
@@ -12,11 +12,9 @@ import jax.numpy as jnp
 
 from fluxlet._checks import checked_callable
 from fluxlet.core import Module, as_array
+from fluxlet.nn._keywords import AnyLayer, options_for_each
 from fluxlet.nn._layer import Parts
-from fluxlet.nn.weight_norm import WeightNorm
 from fluxlet.ops.dtypes import repeated_over
-
-AnyLayer = Callable[..., Any]
 
 
 class _Container(Module):
@@ -55,6 +53,12 @@ class _Container(Module):
         vars(twin).update(vars(self), layers=layers or [])
         return twin
 
+    def _given(self, options: dict[str, Any]) -> list[AnyLayer]:
+        """The layers, each with its share of a call's keywords."""
+        layers = list(self)
+        pairs = zip(layers, options_for_each(layers, options), strict=True)
+        return [functools.partial(layer, **own) if own else layer for layer, own in pairs]
+
     def __len__(self) -> int:
         return len(self.layers)
 
@@ -82,11 +86,12 @@ class _Container(Module):
 
 
 class Chain(_Container):
-    """Calls each layer on the result of the one before. The first gets all the arguments.
+    """Calls each layer on the result of the one before.
 
-    A keyword that a later layer takes too, such as `mask` or `lengths`, is refused: that layer
-    would run without it. Index a Chain by position, slice or name. A slice shares its layers with
-    the whole.
+    `mask`, `lengths`, `key_lengths`, `causal` and `positions` reach every layer that takes them,
+    through wrappers too; attention gets `lengths` as its `key_lengths`. Other arguments go to the
+    first layer, and a keyword is refused if a later layer would run without it. Index a Chain by
+    position, slice or name. A slice shares its layers with the whole.
 
     >>> model = nn.Chain(nn.Dense(4, 8, ops.relu), head=nn.Dense(8, 2))
     >>> model(np.ones((3, 4))).shape, model[:1](np.ones((3, 4))).shape, model.head is model[-1]
@@ -97,21 +102,9 @@ class Chain(_Container):
         self._hold(layers, named)
 
     def __call__(self, x: Any, *args: Any, **options: Any) -> Any:
-        if options:
-            self._check_only_first_takes(options)
-        for index, layer in enumerate(list(self)):
-            x = layer(x) if index else layer(x, *args, **options)
+        for index, layer in enumerate(self._given(options)):
+            x = layer(x) if index else layer(x, *args)
         return x
-
-    def _check_only_first_takes(self, options: dict[str, Any]) -> None:
-        given = {name for name, value in options.items() if value is not None}
-        for index, layer in enumerate(self):
-            if index and (missed := given & _keywords(layer)):
-                name = min(missed)
-                raise ValueError(
-                    f"Only the first layer gets {name}=, but layer {index} takes it too and would "
-                    f"run without it. Write a loop: for layer in chain: x = layer(x, {name}=...)."
-                )
 
 
 class Parallel(_Container):
@@ -119,6 +112,7 @@ class Parallel(_Container):
 
     Several inputs, or a tuple of them, go one to each layer, or all through a single layer. A
     connection of two arguments, such as `operator.add`, is folded over any number of results.
+    Keywords are handed out as in a `Chain`.
 
     >>> import operator
     >>> nn.Parallel(operator.add, ops.relu, ops.identity)(np.array([-1.0, 2.0])).tolist()
@@ -134,14 +128,16 @@ class Parallel(_Container):
     def _parts(self) -> Parts:
         return [(None, self.connection), *super()._parts()]
 
-    def __call__(self, *inputs: Any) -> Any:
+    def __call__(self, *inputs: Any, **options: Any) -> Any:
+        layers = self._given(options)
         if len(inputs) == 1 and isinstance(inputs[0], tuple):
             inputs = inputs[0]
         if len(inputs) == 1 or len(self) == 1:
-            return _connect(self.connection, [layer(x) for layer in self for x in inputs])
+            return _connect(self.connection, [layer(x) for layer in layers for x in inputs])
         if len(inputs) != len(self):
             raise ValueError(f"Expected one input or {len(self)}, one a layer; got {len(inputs)}.")
-        return _connect(self.connection, [layer(x) for layer, x in zip(self, inputs, strict=True)])
+        pairs = zip(layers, inputs, strict=True)
+        return _connect(self.connection, [layer(x) for layer, x in pairs])
 
 
 class Maxout(_Container):
@@ -152,8 +148,8 @@ class Maxout(_Container):
             raise ValueError("Maxout expects at least one layer.")
         self._hold(layers, named)
 
-    def __call__(self, x: Any) -> jax.Array:
-        results = [as_array(layer(x)) for layer in self]
+    def __call__(self, x: Any, **options: Any) -> jax.Array:
+        results = [as_array(layer(x)) for layer in self._given(options)]
         if len({y.shape for y in results}) > 1:
             raise ValueError(f"Expected results of one shape; got {[y.shape for y in results]}.")
         return functools.reduce(jnp.maximum, results)
@@ -180,15 +176,6 @@ def flatten(x: Any) -> jax.Array:
     if x.ndim == 0:
         raise ValueError("flatten expects a batch, of shape (N, ...); got a scalar.")
     return x.reshape(x.shape[0], math.prod(x.shape[1:]))
-
-
-def _keywords(layer: AnyLayer) -> set[str]:
-    """The names of the options that a Module's call takes, or that the layers in it take."""
-    if isinstance(layer, _Container):
-        return set().union(*map(_keywords, layer))
-    if isinstance(layer, SkipConnection | WeightNorm):
-        return _keywords(layer.layer)
-    return set(inspect.signature(layer).parameters) if isinstance(layer, Module) else set()
 
 
 def _connect(connection: AnyLayer, results: list[Any]) -> Any:

@@ -1,13 +1,16 @@
 """The keys and values that attention has already computed."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from fluxlet._jax_internals import Tracer
-from fluxlet.core import Buffer, Module, assign
+from fluxlet.core import Buffer, Module, assign, cond
+
+KeysAndValues = tuple[jax.Array, jax.Array]
 
 
 class KVCache(Module):
@@ -16,6 +19,8 @@ class KVCache(Module):
     `KVCache()` starts empty and grows as needed, which only an uncompiled call can do. Under
     `fl.jit`, use `attention.new_cache(batch, capacity)`: its shape is fixed, so no token compiles
     anything new. Tokens past its capacity then give NaN, and never overwrite earlier ones unseen.
+
+    In cross-attention the first call stores the keys and values, and the others reuse them.
 
     Attributes:
         keys: A Buffer of shape `(N, capacity, key_heads, d)`.
@@ -29,6 +34,8 @@ class KVCache(Module):
         ((1, 1, 8), 6)
     """
 
+    _complete = False
+
     def __init__(self, shape: tuple[int, ...] = (0, 0, 0, 0), dtype: Any = jnp.float32) -> None:
         if not isinstance(shape, tuple) or len(shape) != 4:
             raise TypeError(
@@ -40,26 +47,53 @@ class KVCache(Module):
 
     def reset(self) -> None:
         """Forgets every token, and keeps the capacity."""
+        if self._complete:
+            raise ValueError("This cache holds one input's keys; make another with cross_cache.")
         for buffer in (self.keys, self.values, self.length):
             buffer.set_value(jnp.zeros(buffer.shape, buffer.dtype))
 
-    def _extended(self, keys: jax.Array, values: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Both stores with `(N, T, key_heads, d)` after the tokens held. It changes nothing."""
-        return self._after(self.keys.value, keys), self._after(self.values.value, values)
+    @classmethod
+    def _of(cls, keys: jax.Array, values: jax.Array) -> Self:
+        """A cache to which nothing is ever added."""
+        cache = cls()
+        cache.keys, cache.values = Buffer(keys), Buffer(values)
+        cache.length, cache._complete = Buffer(np.int32(keys.shape[1])), True
+        return cache
 
-    def _keep(self, keys: jax.Array, values: jax.Array, length: jax.Array) -> None:
+    def _holding(self, count: int, project: Callable[[], KeysAndValues]) -> KeysAndValues:
+        """Both stores, starting with the `count` tokens of `project()` unless they already do."""
+        stores, length = (self.keys.value, self.values.value), self.length.value
+
+        def filled() -> KeysAndValues:
+            keys, values = project()
+            return _written(stores[0], keys, 0), _written(stores[1], values, 0)
+
+        def filled_in_type() -> KeysAndValues:
+            keys, values = filled()
+            return keys.astype(self.keys.dtype), values.astype(self.values.dtype)
+
+        if isinstance(length, Tracer):
+            return cond(length == count, lambda: stores, filled_in_type)
+        return stores if length == count else filled()
+
+    def _extended(self, keys: jax.Array, values: jax.Array) -> KeysAndValues:
+        """Both stores with `(N, T, key_heads, d)` after the tokens held. It changes nothing."""
+        start = self.length.value
+        return _written(self.keys.value, keys, start), _written(self.values.value, values, start)
+
+    def _keep(self, keys: jax.Array, values: jax.Array, length: jax.Array | int) -> None:
         if self.keys.size == 0 and self.keys.dtype != keys.dtype:
             self.keys, self.values = Buffer(keys), Buffer(values)
         assign({self.keys: keys, self.values: values, self.length: length})
 
-    def _after(self, store: jax.Array, new: jax.Array) -> jax.Array:
-        start = self.length.value
-        if not isinstance(new, Tracer) and not isinstance(start, Tracer):
-            store = _with_room(store, int(start), new)
-        _check_fits(store, new)
-        # A write past the end is moved back over earlier tokens: NaN makes that show.
-        new = jnp.where(start + new.shape[1] > store.shape[1], jnp.nan, new)
-        return jax.lax.dynamic_update_slice_in_dim(store.astype(new.dtype), new, start, 1)
+
+def _written(store: jax.Array, new: jax.Array, start: jax.Array | int) -> jax.Array:
+    if not isinstance(new, Tracer) and not isinstance(start, Tracer):
+        store = _with_room(store, int(start), new)
+    _check_fits(store, new)
+    # A write past the end is moved back over earlier tokens: NaN makes that show.
+    new = jnp.where(start + new.shape[1] > store.shape[1], jnp.nan, new)
+    return jax.lax.dynamic_update_slice_in_dim(store.astype(new.dtype), new, start, 1)
 
 
 def _with_room(store: jax.Array, length: int, new: jax.Array) -> jax.Array:

@@ -1,14 +1,15 @@
 """The Transformer block."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import jax
 
 from fluxlet._checks import checked_size
-from fluxlet.core import is_unsized
+from fluxlet.core import is_unsized, modules
 from fluxlet.nn._arguments import check_last_axes, checked_activation
-from fluxlet.nn._layer import Initialiser, Sized, in_type_of
-from fluxlet.nn.attention import MultiHeadAttention
+from fluxlet.nn._layer import Initialiser, Sized, first_weight, in_type_of
+from fluxlet.nn.attention import MultiHeadAttention, is_plain_dense
 from fluxlet.nn.init import glorot_uniform
 from fluxlet.nn.kv_cache import KVCache
 from fluxlet.nn.linear import Dense
@@ -32,6 +33,9 @@ class TransformerBlock(Sized):
         bias: Whether the projections and the norms have biases.
         eps: The norms'.
         key_heads: As in `MultiHeadAttention`.
+        head_size: As in `MultiHeadAttention`.
+        scale: As in `MultiHeadAttention`.
+        window: As in `MultiHeadAttention`.
         rotary: As in `MultiHeadAttention`.
         init: The projections' initialiser.
 
@@ -53,6 +57,9 @@ class TransformerBlock(Sized):
         bias: bool = True,
         eps: float = 1e-5,
         key_heads: int | None = None,
+        head_size: int | None = None,
+        scale: float | None = None,
+        window: int | None = None,
         rotary: bool | RotaryPositions = False,
         init: Initialiser = glorot_uniform,
     ) -> None:
@@ -61,7 +68,16 @@ class TransformerBlock(Sized):
         self.causal, self.norm_first = causal, norm_first
         self.dropout = checked_probability(dropout, "dropout")
         self.attention = MultiHeadAttention(
-            size, heads, bias=bias, dropout=dropout, key_heads=key_heads, rotary=rotary, init=init
+            size,
+            heads,
+            bias=bias,
+            dropout=dropout,
+            key_heads=key_heads,
+            head_size=head_size,
+            scale=scale,
+            window=window,
+            rotary=rotary,
+            init=init,
         )
         activation = checked_activation(self, activation)
         self._build_or_wait(self.size, activation=activation, bias=bias, eps=eps, init=init)
@@ -73,27 +89,58 @@ class TransformerBlock(Sized):
         self.norm1 = LayerNorm(size, bias=bias, eps=eps)
         self.norm2 = LayerNorm(size, bias=bias, eps=eps)
 
+    def _describe(self) -> str | None:
+        return super()._describe() if is_unsized(self) or self._is_as_built() else None
+
+    def _is_as_built(self) -> bool:
+        """Whether the constructor's arguments say all that there is to print."""
+        attention = self.attention
+        return (
+            type(attention) is MultiHeadAttention
+            and attention._is_as_built()
+            and attention.query_norm is attention.key_norm is None
+            and all(is_plain_dense(x, attention.bias) for x in (self.linear1, self.linear2))
+            and type(self.norm1) is type(self.norm2) is LayerNorm
+        )
+
+    def _inner_attention(self) -> MultiHeadAttention | None:
+        """The attention layer, through any wrappers."""
+        found = modules(self.attention).values()
+        return next((layer for layer in found if isinstance(layer, MultiHeadAttention)), None)
+
     def _settings(self) -> dict[str, Any]:
-        shared = ("heads", "bias", "key_heads", "rotary")
-        settings = super()._settings() | {name: getattr(self.attention, name) for name in shared}
+        shared = ("heads", "bias", "key_heads", "head_size", "scale", "window", "rotary")
+        attention = self._inner_attention()
+        settings = super()._settings() | {name: getattr(attention, name, None) for name in shared}
         if not is_unsized(self):
             settings |= {"activation": self.linear1.activation, "eps": self.norm1.eps}
         return settings
 
     def new_cache(self, batch: int, capacity: int) -> KVCache:
         """An empty `KVCache` for this block, with room for `capacity` tokens of each example."""
-        return self.attention.new_cache(batch, capacity)
+        return (self._inner_attention() or self.attention).new_cache(batch, capacity)
 
     def __call__(
-        self, x: Any, *, mask: Any = None, causal: bool | None = None, cache: KVCache | None = None
+        self,
+        x: Any,
+        *,
+        mask: Any = None,
+        causal: bool | None = None,
+        cache: KVCache | None = None,
+        key_lengths: Any = None,
+        bias: Any = None,
+        positions: Any = None,
     ) -> jax.Array:
         """`(N, T, size)` to the same shape. The options are `MultiHeadAttention`'s."""
-        x = in_type_of(self.linear2.weight, x)
+        x = in_type_of(first_weight(self.linear2, self), x)
         check_last_axes(x, (self.size,), "N, T")
         causal = self.causal if causal is None else causal
+        # Only when given, so that an attention of the user's need not take them.
+        extras = {"key_lengths": key_lengths, "bias": bias, "positions": positions}
+        extras = {name: value for name, value in extras.items() if value is not None}
 
         def attend(x: jax.Array) -> jax.Array:
-            return self._dropped(self.attention(x, mask=mask, causal=causal, cache=cache))
+            return self._dropped(self.attention(x, mask=mask, causal=causal, cache=cache, **extras))
 
         def transform(x: jax.Array) -> jax.Array:
             return self._dropped(self.linear2(self._dropped(self.linear1(x))))
@@ -103,5 +150,6 @@ class TransformerBlock(Sized):
         return x
 
     def _dropped(self, x: jax.Array) -> jax.Array:
-        with self.attention._own_randomness():
+        attention = self._inner_attention()
+        with nullcontext() if attention is None else attention._own_randomness():
             return dropout(x, self.dropout, training=self.training)

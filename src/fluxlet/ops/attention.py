@@ -1,12 +1,16 @@
 """Scaled dot-product attention."""
 
+import math
+import warnings
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from fluxlet._checks import check_not_traced
+from fluxlet._checks import check_not_traced, checked_count
 from fluxlet.core import as_array, next_key
+from fluxlet.ops.dtypes import widened
+from fluxlet.ops.indexing import checked_lengths
 from fluxlet.ops.kernels import attention as kernels
 
 
@@ -18,10 +22,13 @@ def attention(
     mask: Any = None,
     bias: Any = None,
     causal: bool = False,
+    key_lengths: Any = None,
+    window: int | None = None,
+    scale: Any = None,
     dropout: float = 0.0,
     key: jax.Array | None = None,
 ) -> jax.Array:
-    """`softmax(q kᵀ / sqrt(d) + bias) v` for each head, of shape `(N, T, heads, d_v)`.
+    """`softmax(scale * q kᵀ + bias) v` for each head, of shape `(N, T, heads, d_v)`.
 
     A query that may attend to no key gives zeros, and finite gradients. On the CPU the scores are
     never stored, so memory grows only linearly with the length. Hidden keys may hold
@@ -36,6 +43,10 @@ def attention(
         bias: Numbers added to the scores, which broadcast to `(N, heads, T, S)`.
         causal: Hides later keys. The last query is aligned to the last key, so query `t` sees
             the keys up to `t + S - T`.
+        key_lengths: `(N,)`. Hides each example's keys from this index on.
+        window: Hides the keys that are this far from a query or further, aligned as for `causal`.
+            With `causal`, a query sees `window` keys, its own among them.
+        scale: By default `1 / sqrt(d)`.
         dropout: The probability of dropping each attention weight.
         key: The random key for `dropout`; by default `fl.next_key()`.
 
@@ -51,13 +62,60 @@ def attention(
     if not 0 <= dropout < 1:
         raise ValueError(f"attention expects a dropout in [0, 1), but got {dropout}")
     dtype = jnp.result_type(q, k, v)
-    q, k, v = q.astype(dtype), k.astype(dtype), v.astype(dtype)
-    scores_shape = (q.shape[0], q.shape[2], q.shape[1], k.shape[1])
-    mask, bias = _checked_mask(mask, scores_shape), _checked_bias(bias, scores_shape)
+    q, k, v = _rescaled(q, scale).astype(dtype), k.astype(dtype), v.astype(dtype)
+    shape = scores_shape(q, k)
+    mask, bias = _visible(mask, key_lengths, window, shape), checked_bias(bias, shape)
     seeds = None
     if dropout:
-        seeds = jax.random.bits(next_key() if key is None else key, scores_shape[:3], jnp.uint32)
+        seeds = jax.random.bits(next_key() if key is None else key, shape[:3], jnp.uint32)
     return kernels.attention(q, k, v, mask, bias, seeds, causal=causal, dropout=float(dropout))[0]
+
+
+def attention_weights(
+    q: jax.Array,
+    k: jax.Array,
+    *,
+    mask: Any,
+    bias: Any,
+    causal: bool,
+    key_lengths: Any,
+    window: int | None,
+    scale: Any,
+) -> jax.Array:
+    """The weights that `attention` gives the values, `(N, heads, T, S)`, before any dropout."""
+    shape = scores_shape(q, k)
+    mask, bias = _visible(mask, key_lengths, window, shape), checked_bias(bias, shape)
+    scores = kernels.scores_of(_rescaled(q, scale), k, mask, bias, causal)
+    return jax.nn.softmax(scores, where=scores != -jnp.inf).astype(q.dtype)
+
+
+def scores_shape(q: jax.Array, k: jax.Array) -> tuple[int, ...]:
+    return q.shape[0], q.shape[2], q.shape[1], k.shape[1]
+
+
+def _rescaled(q: jax.Array, scale: Any) -> jax.Array:
+    """`q`, such that the kernels' own `1 / sqrt(d)` gives `scale`, which may then be trained."""
+    if scale is None:
+        return q
+    if jnp.ndim(scale):
+        raise ValueError(f"attention expects one number as its scale, but got {jnp.shape(scale)}")
+    wide = widened(q)
+    return (wide * (as_array(scale, wide.dtype) * math.sqrt(q.shape[3]))).astype(q.dtype)
+
+
+def _visible(
+    mask: Any, key_lengths: Any, window: int | None, shape: tuple[int, ...]
+) -> jax.Array | None:
+    mask, (batch, _, queries, keys) = checked_mask(mask, shape), shape
+    if key_lengths is not None:
+        lengths = checked_lengths(key_lengths, batch, keys, "key_lengths")
+        real = (jnp.arange(keys)[None] < lengths[:, None])[:, None, None]
+        mask = real if mask is None else mask & real
+    if window is not None:
+        distances = jnp.arange(keys - queries, keys)[:, None] - jnp.arange(keys)[None]
+        near = (abs(distances) < checked_count(window, "window", least=1))[None, None]
+        mask = near if mask is None else mask & near
+    return mask
 
 
 def _check_inputs(q: jax.Array, k: jax.Array, v: jax.Array) -> None:
@@ -78,7 +136,8 @@ def _check_inputs(q: jax.Array, k: jax.Array, v: jax.Array) -> None:
             raise TypeError(f"attention expects a floating-point {name}, but got {x.dtype}")
 
 
-def _checked_mask(mask: Any, scores_shape: tuple[int, ...]) -> jax.Array | None:
+def checked_mask(mask: Any, scores_shape: tuple[int, ...]) -> jax.Array | None:
+    """`mask` with four axes."""
     if mask is None:
         return None
     mask = as_array(mask)
@@ -90,7 +149,8 @@ def _checked_mask(mask: Any, scores_shape: tuple[int, ...]) -> jax.Array | None:
     return _with_four_axes("mask", mask, scores_shape)
 
 
-def _checked_bias(bias: Any, scores_shape: tuple[int, ...]) -> jax.Array | None:
+def checked_bias(bias: Any, scores_shape: tuple[int, ...]) -> jax.Array | None:
+    """`bias` with four axes."""
     if bias is None:
         return None
     bias = as_array(bias)
@@ -109,4 +169,20 @@ def _with_four_axes(name: str, x: jax.Array, scores_shape: tuple[int, ...]) -> j
             f"attention expects a {name} that broadcasts to (N, heads, T, S) = {scores_shape}, "
             f"but got {x.shape}; index one of shape (N, S) with [:, None, None, :]"
         )
+    if x.ndim in (2, 3) and x.shape[0] == scores_shape[0] > 1:
+        _warn_of_two_readings(name, x.shape)
     return x.reshape(shape)
+
+
+def _warn_of_two_readings(name: str, shape: tuple[int, ...]) -> None:
+    if len(shape) == 2:
+        axes, this = "(T, S)", f"{name}[None, None]"
+        other = f"For padding, (N, S), pass key_lengths or {name}[:, None, None, :]."
+    else:
+        axes, this = "(heads, T, S)", f"{name}[None]"
+        other = f"For (N, T, S), pass {name}[:, None]."
+    warnings.warn(
+        f"A {name} of shape {shape} is read as {axes}, but its first axis is also as long as the "
+        f"batch. {other} To keep this reading and silence this, pass {this}.",
+        stacklevel=5,
+    )

@@ -24,7 +24,7 @@ Array = jax.Array
 _BIAS, _INPUTS = 4, 6
 
 
-def _scores(q: Array, k: Array, mask: Array | None, bias: Array | None, causal: bool) -> Array:
+def scores_of(q: Array, k: Array, mask: Array | None, bias: Array | None, causal: bool) -> Array:
     """`(N, heads, T, S)`, in at least float32."""
     (n, queries, heads, size), (_, keys, key_heads, _) = q.shape, k.shape
     wide = jnp.promote_types(q.dtype, jnp.float32)
@@ -59,7 +59,7 @@ def _mix(weights: Array, v: Array) -> Array:
 def _attention(*inputs: Any, causal: bool, dropout: float) -> tuple[Array, Array, Array]:
     """The output, and the peaks and shares that native/attention/problem.h describes."""
     q, k, v, mask, bias, seeds = inputs
-    scores = _scores(q, k, mask, bias, causal)
+    scores = scores_of(q, k, mask, bias, causal)
     peaks = jax.lax.stop_gradient(scores).max(-1, initial=-jnp.inf)
     peaks = jnp.where(peaks == -jnp.inf, 0, peaks)
     weights = jnp.exp(scores - peaks[..., None])
