@@ -1,6 +1,6 @@
 """Deep learning on JAX, with plain-object models, one compiled step and fast CPU kernels."""
 
-from fluxlet import _old_modules, _process, data, losses, models, nn, ops, optim
+from fluxlet import _namespaces, _old_modules, _process, data, losses, models, nn, ops, optim
 from fluxlet._info import __version__ as __version__
 from fluxlet._info import info
 from fluxlet.core import (
@@ -103,5 +103,6 @@ __all__ = [
     "vmap",
 ]
 
+_namespaces.register(__name__)
 _old_modules.register()
 _process.configure_process()

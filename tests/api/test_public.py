@@ -48,3 +48,14 @@ print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdl
 def test_importing_starts_no_back_end_and_loads_no_other_library():
     loaded = subprocess.check_output([sys.executable, "-c", IMPORT_EVERYTHING], text=True).split()
     assert set(loaded) - {"jax", "jaxlib", "numpy"} == {"fluxlet"}
+
+
+def test_every_public_namespace_imports_by_its_public_name():
+    names = [name for name, value in exported(fl, "fluxlet").items() if inspect.ismodule(value)]
+    assert {"fluxlet.callbacks", "fluxlet.distributed", "fluxlet.nn.init"} < set(names)
+    # In a new process, where the first of these is also what imports the package.
+    lines = ["from fluxlet.callbacks import EarlyStopping", "import sys"]
+    for name in names:
+        lines += [f"import {name}", f"from {name} import *"]
+        lines += [f"assert sys.modules[{name!r}] is {name}"]
+    subprocess.run([sys.executable, "-c", "\n".join(lines)], check=True)

@@ -1,0 +1,1 @@
+from fluxlet.train.callbacks import *  # noqa: F403

@@ -1,0 +1,1 @@
+from fluxlet.train.distributed import *  # noqa: F403
