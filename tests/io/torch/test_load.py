@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import fluxlet as fl
 from fluxlet import nn, ops
@@ -138,6 +139,24 @@ PAIRS = {
         lambda module, x: x + module(x),
         VECTORS,
     ),
+    "norms over an image": (
+        lambda: nn.Chain(
+            nn.Conv((3, 3), 4, 4), nn.LayerNorm([4, 4, 4]), ops.relu, nn.RMSNorm([4, 4, 4])
+        ),
+        lambda: tn.Sequential(
+            tn.Conv2d(4, 4, 3), tn.LayerNorm([4, 4, 4]), tn.ReLU(), tn.RMSNorm([4, 4, 4], 1e-6)
+        ),
+        on_images,
+        IMAGES,
+    ),
+    "norm after flatten": (
+        lambda: nn.Chain(nn.Conv((5, 5), 4, 4), nn.flatten, nn.BatchNorm(16), nn.Dense(16, 3)),
+        lambda: tn.Sequential(
+            tn.Conv2d(4, 4, 5), tn.Flatten(), tn.BatchNorm1d(16), tn.Linear(16, 3)
+        ),
+        on_images,
+        IMAGES,
+    ),
     "flatten": (
         lambda: nn.Chain(
             nn.Chain(nn.Conv((3, 3), 4, 4), ops.relu, nn.MaxPool((2, 2))),
@@ -247,3 +266,57 @@ def test_a_file_that_torch_saved_is_refused_with_the_way_to_read_it(path):
         torch.save(tn.Linear(3, 3).state_dict(), path, _use_new_zipfile_serialization=zipped)
         with pytest.raises(ValueError, match=r"pickle.*fl\.load_torch"):
             fl.load(path, autoencoder())
+
+
+def test_loading_a_safetensors_file_of_torch_as_ours_points_to_load_torch(path):
+    theirs = randomised(tn.Linear(4, 4))
+    save_file({k: v.numpy() for k, v in theirs.state_dict().items()}, path, {"format": "pt"})
+    with pytest.warns(UserWarning, match=r"fl\.load_torch") as caught:
+        fl.load(path, nn.Dense(4, 4))
+    assert caught[0].filename == __file__
+    with pytest.raises(ValueError, match=r"(?s)does not match.*fl\.load_torch"):
+        fl.load(path, nn.Dense(4, 3))
+    ours = fl.load_torch(nn.Dense(4, 4), load_file(path))
+    assert_same_function(ours, theirs, on_vectors, normal(*VECTORS))
+    fl.load_state(ours, load_file(path))
+    np.testing.assert_array_equal(ours.weight.value, theirs.weight.detach())
+
+
+@pytest.mark.parametrize("shape", [(4, 4, 4), (3, 4, 4)])
+def test_a_norm_over_an_image_that_cannot_be_seen_is_refused_until_it_is_named(shape):
+    theirs = randomised(tn.Sequential(tn.Conv2d(4, shape[0], 3), tn.LayerNorm(shape)))
+    before = bits(ours := [nn.Conv((3, 3), 4, shape[0]), nn.LayerNorm((4, 4, shape[0]))])
+    for flattened in (None, {}):
+        with pytest.raises(ValueError, match=r"LayerNorm at '1'.*flattened=\{'1': channels\}"):
+            fl.load_torch(ours, theirs.state_dict(), flattened=flattened)
+    with pytest.raises(ValueError, match="image with 2 channels"):
+        fl.load_torch(ours, theirs.state_dict(), flattened={"1": 2})
+    assert bits(ours) == before
+    fl.load_torch(ours, theirs.state_dict(), flattened={"1": shape[0]})
+    assert_same_function(nn.Chain(*ours), theirs, on_images, normal(*IMAGES))
+
+
+def test_a_norm_over_part_of_an_image_is_refused_unless_it_is_to_stay_as_it_is():
+    theirs = randomised(tn.Sequential(tn.Conv2d(4, 4, 3), tn.LayerNorm([4, 4])))
+    ours = nn.Chain(nn.Conv((3, 3), 4, 4), nn.LayerNorm([4, 4]))
+    with pytest.raises(ValueError, match=r"LayerNorm at 'layers\.1'"):
+        fl.load_torch(ours, theirs.state_dict())
+    fl.load_torch(ours, theirs.state_dict(), flattened={"layers.1": 1})
+    np.testing.assert_array_equal(ours[1].weight.value, theirs[1].weight.detach())
+
+
+def test_naming_a_dense_but_not_the_norm_before_it_is_pointed_out():
+    ours, theirs, call, shape = PAIRS["norm after flatten"]
+    theirs = randomised(theirs())
+    with pytest.warns(UserWarning, match=r"flattened=\{'layers\.2': 4\}"):
+        fl.load_torch(ours(), theirs.state_dict(), flattened={"layers.3": 4})
+    ours = fl.load_torch(ours(), theirs.state_dict(), flattened={"layers.2": 4, "layers.3": 4})
+    assert_same_function(ours, theirs, call, normal(*shape))
+
+
+def test_weight_norm_of_an_embedding_loads_by_columns_and_is_refused_by_rows():
+    ours = nn.WeightNorm(nn.Embedding(4, 4))
+    with pytest.raises(ValueError, match=r"Embedding's weight along another axis"):
+        fl.load_torch(ours, normed(tn.Embedding(4, 4)).state_dict())
+    theirs = randomised(normed(tn.Embedding(4, 4), dim=1))
+    assert_same_function(fl.load_torch(ours, theirs.state_dict()), theirs, on_vectors, np.arange(4))

@@ -38,6 +38,12 @@ Tree = TypeVar("Tree")
 
 TRAINER_PREFIX = "trainer/"
 
+_FROM_TORCH = (
+    "PyTorch wrote this file, and fl.load does not transpose its weights. Use "
+    "fl.load_torch(model, safetensors.numpy.load_file(path))."
+)
+_ALREADY_TURNED = "If they are in Fluxlet's layout already, use fl.load_state in the same way."
+
 
 def save(path: FilePath, tree: Any) -> None:
     """Writes the Params, Buffers and random state of `tree` to one safetensors file, by path.
@@ -65,7 +71,15 @@ def load(path: FilePath, tree: Tree, strict: bool = True) -> Tree:
     that are missing, extra or of another shape are skipped, and listed in a warning.
     """
     with open_checkpoint(_checked_path(path, "load")) as file:
-        file.prepare(tree, strict=strict)()
+        try:
+            fill = file.prepare(tree, strict=strict)
+        except ValueError as error:
+            if file.is_from_torch:
+                error.add_note(_FROM_TORCH)
+            raise
+        if file.is_from_torch:
+            warnings.warn(f"Loading {path}: {_FROM_TORCH} {_ALREADY_TURNED}", stacklevel=2)
+        fill()
     return tree
 
 
@@ -111,6 +125,11 @@ class Checkpoint:
                 self.arrays[name.removeprefix(TRAINER_PREFIX)] = entry
             else:
                 self._model[name] = entry
+
+    @property
+    def is_from_torch(self) -> bool:
+        """Whether the file says that PyTorch wrote it, and is not one of ours repacked."""
+        return self._container.metadata.get("format") == "pt" and not self._manifest.checksums
 
     def prepare(self, model: Any, *, strict: bool = True) -> Callable[[], None]:
         """Checks `model` against the file, and the whole file. Calling the result fills `model`."""

@@ -1,11 +1,11 @@
-"""The Dense layer after a flatten, whose inputs come in another order than in PyTorch.
+"""The layers after a flatten, whose inputs come in another order than in PyTorch.
 
 PyTorch flattens `(C, H, W)` and Fluxlet `(H, W, C)`. The weight has one shape either way, so only
 the model's structure can show that its rows need reordering.
 """
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,60 +16,62 @@ from fluxlet.core.model.paths import check_sized
 from fluxlet.ops import activations
 from fluxlet.tree import walk
 
-_CONVOLUTIONS = (nn.Conv, nn.ConvTranspose)
+CONVOLUTIONS = (nn.Conv, nn.ConvTranspose)
+FEATURE_NORMS = (nn.BatchNorm, nn.LayerNorm, nn.RMSNorm)
 _POOLS = (nn.MaxPool, nn.MeanPool, nn.AdaptiveMaxPool, nn.AdaptiveMeanPool, nn.Upsample)
-_NORMS = (nn.BatchNorm, nn.InstanceNorm, nn.GroupNorm)
+_NORMS = (nn.InstanceNorm, nn.GroupNorm)
 
 
-def reordered(weight: np.ndarray, channels: int) -> np.ndarray:
-    """An `(in, out)` weight, with its rows from channel-first to channel-last order."""
-    return weight.reshape(channels, -1, weight.shape[1]).swapaxes(0, 1).reshape(weight.shape)
+def reordered(array: np.ndarray, channels: int) -> np.ndarray:
+    """`array`, with its first axis from channel-first to channel-last order."""
+    return array.reshape(channels, -1, *array.shape[1:]).swapaxes(0, 1).reshape(array.shape)
 
 
-def flattened_inputs(tree: Any) -> dict[str, int]:
-    """The channels of the image that each Dense, by path, is seen to take flattened.
-
-    Warns of a Dense that may take one: where the layers meet in a `__call__`, not in a Chain.
-    """
+def layers_by_path(tree: Any) -> dict[str, Module]:
     visits = [visit for visit in walk(tree) if visit.first and isinstance(visit.node, Module)]
     check_sized(visits)
-    chains = [visit.node for visit in visits if isinstance(visit.node, nn.Chain)]
+    return {visit.path: visit.node for visit in visits}
+
+
+def seen_images(layers: Mapping[str, Module]) -> dict[str, int]:
+    """The Dense layers and norms that a Chain shows to take a whole image, with its channels."""
+    chains = [layer for layer in layers.values() if isinstance(layer, nn.Chain)]
     inner = {id(layer) for chain in chains for layer in chain}
     seen = {
-        id(dense): channels
+        id(layer): channels
         for chain in chains
         if id(chain) not in inner
-        for dense, channels in _after_flatten(chain)
+        for layer, channels in _image_takers(chain)
     }
-    found, channels = {}, None
-    for visit in visits:
-        if isinstance(layer := visit.node, _CONVOLUTIONS):
+    return {path: seen[id(layer)] for path, layer in layers.items() if id(layer) in seen}
+
+
+def warn_of_unseen(layers: Mapping[str, Module], seen: Mapping[str, int]) -> None:
+    """Warns of a Dense that may take an image: where layers meet in a `__call__`, not a Chain."""
+    channels = None
+    for path, layer in layers.items():
+        if isinstance(layer, CONVOLUTIONS):
             channels = layer.out_channels
         elif isinstance(layer, nn.Dense):
-            if id(layer) in seen:
-                found[visit.path] = seen[id(layer)]
-            elif channels and _order_matters(layer, channels):
-                _warn(visit.path, layer, channels)
+            if path not in seen and channels and _order_matters(layer, channels):
+                _warn(path, layer, channels)
             channels = None
-    return found
 
 
-def _after_flatten(chain: nn.Chain) -> Iterator[tuple[nn.Dense, int]]:
-    channels, flat = None, False
+def _image_takers(chain: nn.Chain) -> Iterator[tuple[Module, int]]:
+    channels, rank, flat = 0, 0, False
     for layer in _in_sequence(chain):
-        if isinstance(layer, _CONVOLUTIONS):
-            channels, flat = layer.out_channels, False
+        if isinstance(layer, CONVOLUTIONS):
+            channels, rank, flat = layer.out_channels, layer.weight.ndim - 1, False
         elif layer is nn.flatten:
             flat = True
-        elif not (_is_entrywise(layer) or (not flat and isinstance(layer, _POOLS + _NORMS))):
-            if (
-                isinstance(layer, nn.Dense)
-                and flat
-                and channels
-                and _order_matters(layer, channels)
-            ):
+        elif isinstance(layer, FEATURE_NORMS):
+            if channels and (flat or getattr(layer.weight, "ndim", 0) == rank):
                 yield layer, channels
-            channels = None
+        elif not (_is_entrywise(layer) or (not flat and isinstance(layer, _POOLS + _NORMS))):
+            if isinstance(layer, nn.Dense) and flat and _order_matters(layer, channels):
+                yield layer, channels
+            channels = 0
 
 
 def _in_sequence(chain: nn.Chain) -> Iterator[Any]:

@@ -78,10 +78,19 @@ def _weight_norm(layer: nn.WeightNorm, arrays: Arrays) -> Arrays:
     names = {"weight_g": "gain", "parametrizations.weight.original0": "gain", "bias": "layer.bias"}
     names |= {"weight_v": "layer.weight", "parametrizations.weight.original1": "layer.weight"}
     arrays = _renamed(arrays, names)
-    # A gain along any other axis than the outputs' keeps its shape, and so is refused.
-    if "gain" in arrays and arrays["gain"].shape[:1] == (arrays["gain"].size,):
-        arrays["gain"] = arrays["gain"].ravel()
-    return arrays
+    if (gain := arrays.get("gain")) is None:
+        return arrays
+    # The axis of PyTorch's weight that is the last of ours.
+    axis = 0 if isinstance(layer.layer, nn.Dense | nn.Bilinear | nn.Conv) else -1
+    if gain.ndim and gain.shape[axis] == gain.size:
+        return arrays | {"gain": gain.ravel()}
+    if axis == 0:
+        return arrays  # A gain along another axis keeps its shape, and so is reported.
+    raise ValueError(
+        f"PyTorch normalised this {type(layer.layer).__name__}'s weight along another axis than "
+        "the last, which nn.WeightNorm uses; remove the parametrization there and load the plain "
+        "layer"
+    )
 
 
 @converted.register

@@ -10,8 +10,15 @@ import numpy as np
 from fluxlet.data.collate import from_torch, is_torch_tensor
 from fluxlet.io.host_memory import aligned_copy
 from fluxlet.io.load_into import Source, prepare_fill
-from fluxlet.io.torch.flatten_order import flattened_inputs, reordered
+from fluxlet.io.torch.flatten_order import (
+    FEATURE_NORMS,
+    layers_by_path,
+    reordered,
+    seen_images,
+    warn_of_unseen,
+)
 from fluxlet.io.torch.layouts import Arrays, converted
+from fluxlet.io.torch.norm_order import reorder_norms
 from fluxlet.tree.nodes import split
 
 Tree = TypeVar("Tree")
@@ -37,8 +44,8 @@ def load_torch(
         rename: A function from each name to a new one, or a mapping of whole names and dotted
             prefixes, such as `{"features.3": "features.2"}`. `None` as a new name drops the array.
         strict: If False, names that are missing, extra or of another shape give only a warning.
-        flattened: The path of each `Dense` that takes a flattened image, with that image's
-            channels, since PyTorch flattens in another order. By default, those in a `Chain`.
+        flattened: The path of each `Dense` or norm with a weight for every entry of an image, and
+            that image's channels, which PyTorch has first. By default, those in a `Chain`.
 
     Examples:
         >>> state_dict = {"0.weight": np.array([[1.0, 2.0], [3.0, 4.0]]), "0.bias": np.zeros(2)}
@@ -51,8 +58,14 @@ def load_torch(
             "Pass module.state_dict(), or what torch.load or safetensors reads from a file."
         )
     arrays = _in_our_layout(tree, _renamed(state_dict, rename))
-    for path, channels in (flattened_inputs(tree) if flattened is None else flattened).items():
-        _reorder_rows(arrays, path, channels, required=flattened is not None)
+    layers = layers_by_path(tree)
+    seen = seen_images(layers)
+    reorder_norms(arrays, layers, seen, flattened)
+    if flattened is None:
+        warn_of_unseen(layers, seen)
+    for path, channels in (seen if flattened is None else flattened).items():
+        if not isinstance(layers.get(path), FEATURE_NORMS):
+            _reorder_rows(arrays, path, channels, required=flattened is not None)
     # Copies, because a model must not share memory with the tensors.
     sources = {
         name: Source(a.shape, a.dtype, partial(aligned_copy, a)) for name, a in arrays.items()
