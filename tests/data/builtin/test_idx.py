@@ -1,4 +1,5 @@
 import gzip
+import struct
 
 import numpy as np
 import pytest
@@ -52,3 +53,16 @@ def test_a_flipped_bit_in_a_gzipped_file_is_noticed(tmp_path):
 def test_a_file_that_is_not_what_it_says_is_refused_by_name(tmp_path, content, cause):
     with pytest.raises(ValueError, match=f"images-idx3-ubyte is {cause}"):
         read_idx(written(tmp_path, content))
+
+
+@pytest.mark.parametrize("mebibytes", [0, 16])
+def test_a_small_gzipped_file_that_claims_gigabytes_is_refused_unread(tmp_path, mebibytes):
+    header = gzip.compress(IMAGES[:4] + struct.pack(">3I", 4096, 1024, 1024))
+    path = written(tmp_path, header + gzip.compress(bytes(1 << 20)) * mebibytes)
+    with pytest.raises(ValueError, match=r"images-idx3-ubyte is implausible.*4,294,967,296"):
+        read_idx(path)
+
+
+def test_a_file_of_ordinary_size_may_shrink_by_any_factor(tmp_path):
+    blank = np.zeros((4, 512, 512), np.uint8)
+    assert read_idx(written(tmp_path, gzip.compress(idx_bytes(blank)))).shape == blank.shape

@@ -13,6 +13,8 @@ import numpy as np
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _GZIP_MAGIC = b"\x1f\x8b"
 _CHUNK_BYTES = 1 << 22
+# Zeros shrink a thousandfold, so a small file could fill the memory. MNIST shrinks fivefold.
+_ALWAYS_UNPACKED_BYTES, _MOST_GROWTH = 1 << 28, 100
 
 
 def read_idx(path: str | os.PathLike[str]) -> np.ndarray:
@@ -20,7 +22,8 @@ def read_idx(path: str | os.PathLike[str]) -> np.ndarray:
 
     Raises:
         ValueError: The file is truncated, damaged or not IDX, or its name says otherwise than its
-            header (a file of labels called `...-idx3-ubyte`). The message names the file.
+            header (a file of labels called `...-idx3-ubyte`), or it is gzipped and claims over
+            256 MiB and over 100 times its own size. The message names the file.
     """
     path = Path(path)
     with path.open("rb") as file:
@@ -42,11 +45,23 @@ def _read_array(stream: io.BufferedIOBase, path: Path) -> np.ndarray:
     _check_name(path, dtype, rank)
     shape = np.frombuffer(_read_exactly(stream, 4 * rank, path, "shape"), ">u4").tolist()
     what = f"array of shape {tuple(shape)}"
-    content = _read_exactly(stream, math.prod(shape) * dtype.itemsize, path, what)
+    size = math.prod(shape) * dtype.itemsize
+    if isinstance(stream, gzip.GzipFile):
+        _check_growth(path, size, what)
+    content = _read_exactly(stream, size, path, what)
     # Reading to the end also makes gzip check its CRC.
     if stream.read(1):
         raise ValueError(f"{path} is mislabelled: it holds more than the {what} in its header.")
     return np.frombuffer(content, dtype).astype(dtype.newbyteorder("="), copy=False).reshape(shape)
+
+
+def _check_growth(path: Path, size: int, what: str) -> None:
+    packed = path.stat().st_size
+    if size > max(_ALWAYS_UNPACKED_BYTES, _MOST_GROWTH * packed):
+        raise ValueError(
+            f"{path} is implausible: its {packed:,} gzipped bytes claim an {what}, which needs "
+            f"{size:,}. If that is right, unpack the file first."
+        )
 
 
 def _check_name(path: Path, dtype: np.dtype, rank: int) -> None:
