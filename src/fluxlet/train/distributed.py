@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import jax
 
 from fluxlet._checks import checked_count
+from fluxlet.train.roll_call import Address, answer_roll, call_roll, listen
 
 __all__ = ["init"]
 
@@ -35,15 +36,21 @@ def init(
             cluster's settings, on every interface.
         initialization_timeout: Seconds to wait for all to arrive.
         heartbeat_timeout_seconds: The others stop with an error about this long after one dies.
+
+    Raises:
+        OSError: The port is busy, or a process did not arrive in time. Where the arguments come
+            from the cluster's settings, JAX ends the process instead.
     """
     address = coordinator_address or os.environ.get("JAX_COORDINATOR_ADDRESS")
     if address is not None:
-        _check_address(address)
+        _parsed(address, "coordinator_address")
     if num_processes is not None:
         num_processes = checked_count(num_processes, "num_processes", least=1)
     if process_id is not None:
         process_id = checked_count(process_id, "process_id", least=0)
     bind = coordinator_bind_address or os.environ.get("JAX_COORDINATOR_BIND_ADDRESS") or address
+    if not jax.distributed.is_initialized():  # If it is, JAX says so below.
+        _meet(address, bind, num_processes, process_id, initialization_timeout)
     # JAX's preemption service swallows SIGTERM, which must end a run that can resume anyway.
     jax.config.update("jax_enable_preemption_service", False)
     try:
@@ -64,10 +71,26 @@ def init(
         raise
 
 
-def _check_address(address: object) -> None:
-    wanted = f"coordinator_address must be 'host:port', such as '10.0.0.1:9000'; got {address!r}"
+def _meet(
+    address: str | None, bind: str | None, count: int | None, rank: int | None, seconds: int
+) -> None:
+    """Raise now for what would make JAX abort the process, as far as the arguments show it."""
+    if address is None or count is None or rank is None:
+        if rank == 0 and bind is not None:
+            listen(_parsed(bind, "coordinator_bind_address")).close()
+    elif rank >= count:
+        raise ValueError(f"process_id must be below num_processes; got {rank} and {count}")
+    elif rank == 0:
+        call_roll(_parsed(bind, "coordinator_bind_address"), count, seconds)
+    else:
+        answer_roll(_parsed(address, "coordinator_address"), rank, count, seconds)
+
+
+def _parsed(address: object, name: str) -> Address:
+    wanted = f"{name} must be 'host:port', such as '10.0.0.1:9000'; got {address!r}"
     if not isinstance(address, str):
         raise TypeError(wanted)
     host, _, port = address.rpartition(":")
     if not host or not port.isdecimal() or not 0 < int(port) < 65536:
         raise ValueError(wanted)
+    return host.strip("[]"), int(port)
