@@ -93,3 +93,18 @@ def test_wide_integers_are_kept_when_jax_computes_in_them():
 def test_observations_that_do_not_stack_are_named(observations, message):
     with pytest.raises(ValueError, match=message):
         batch_of(observations)
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        [["a", "b"], ["c", "d"]],
+        [[], ["a"], ["b", "c"]],
+        [[["a"], ["b", "c"]], [["d"], []]],
+        [None, "a"],
+        [np.nan, "a"],
+    ],
+)
+def test_text_stays_a_list_with_one_item_for_each_observation(texts):
+    assert batch_of(texts) == texts
+    assert batch_of([{"tokens": text, "y": 0} for text in texts])["tokens"] == texts

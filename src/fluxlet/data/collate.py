@@ -1,7 +1,7 @@
 """Turning observations into a batch, and a batch into something JAX takes unchanged."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from numbers import Number
 from typing import Any
 
@@ -83,6 +83,8 @@ def _in_jax_dtype(array: np.ndarray) -> np.ndarray:
 def stack_observations(observations: Sequence[Any], where: str = "observation") -> Any:
     """The default `collate`: numbers and arrays are stacked, and other values listed."""
     first = observations[0]
+    if is_text(list(observations)):
+        return list(observations)
     if _is_array_like(first) or _is_numbers(first):
         return _stack(observations, where)
     keys = fields(first)
@@ -101,6 +103,21 @@ def stack_observations(observations: Sequence[Any], where: str = "observation") 
     # A batch is a tuple of fields even when an observation is a list, so that it can be told
     # from a list of strings.
     return with_fields(() if isinstance(first, list) else first, columns)
+
+
+def is_text(values: list[Any]) -> bool:
+    """Whether `values` are strings, or lists of them. Some may be missing, as None or NaN."""
+    present = (x for x in _items(values) if x is not None and not (isinstance(x, float) and x != x))
+    first = next(present, None)
+    return isinstance(first, str | bytes) and all(isinstance(x, str | bytes) for x in present)
+
+
+def _items(values: list[Any]) -> Iterator[Any]:
+    for value in values:
+        if isinstance(value, list):
+            yield from _items(value)
+        else:
+            yield value
 
 
 def _is_array_like(value: Any) -> bool:
@@ -132,7 +149,8 @@ def _stack(values: Sequence[Any], where: str) -> np.ndarray:
     if odd and not all(a.dtype.kind in "SU" for a in arrays):
         raise ValueError(
             f"Cannot batch: an {where} is {odd[0]!r}, which no numeric dtype holds. "
-            "Convert it, or give DataLoader a `collate` function."
+            "Convert it, or give DataLoader a `collate` function. For a data frame with text, "
+            "pass dict(frame)."
         )
     # And it would round uint64 beside signed integers to floats.
     stacked = np.stack([_in_jax_dtype(a) if a.dtype == np.uint64 else a for a in arrays])

@@ -17,6 +17,7 @@ from fluxlet.data.collate import (
     stack_observations,
     with_fields,
 )
+from fluxlet.data.frames import frame_as_array
 
 
 class Source(ABC):
@@ -141,7 +142,7 @@ def as_source(data: Any, where: str = "data") -> Source:
     if is_torch_tensor(data):
         data = from_torch(data)
     elif hasattr(data, "to_numpy"):  # Indexing a data frame picks columns, or rows by label.
-        data = data.to_numpy()
+        data = frame_as_array(data)
     if isinstance(data, np.ndarray | jax.Array):
         if data.ndim == 0:
             raise ValueError(f"{where} is a scalar, but needs a first axis of observations.")

@@ -1,6 +1,6 @@
 """A batch as the arguments of a loss function."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import jax
@@ -13,9 +13,28 @@ from fluxlet.data.sources import Source
 from fluxlet.tree.nodes import Parts, split
 
 Arguments = tuple[Any, ...]
+FieldPath = tuple[Hashable, ...]
 
 # More than `is_array` accepts: an array of text is never traced, but its rows are examples.
 _COLUMNS = (np.ndarray, jax.Array)
+
+
+class Withheld:
+    """What a compiled step is told of a column of text: its length, and if it was an array."""
+
+    def __init__(self, column: Sized) -> None:
+        self.length = len(column)
+        self.shape = (self.length,) if isinstance(column, np.ndarray) else ()
+        self.ndim = len(self.shape)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Withheld) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return self.length
+
+    def __repr__(self) -> str:
+        return f"<{self.length} texts>"
 
 
 def as_arguments(batch: Any) -> Arguments:
@@ -25,9 +44,9 @@ def as_arguments(batch: Any) -> Arguments:
 
 def arrays_in(batch: Any) -> Iterator[Any]:
     """The arrays in `batch`, of numbers or of anything else, in order."""
-    if isinstance(batch, _COLUMNS):
+    if isinstance(batch, _COLUMNS) or type(batch) is Withheld:
         yield batch
-    elif parts := _parts(batch):
+    elif parts := parts_of(batch):
         for value in parts.values:
             yield from arrays_in(value)
 
@@ -36,11 +55,11 @@ def map_arrays(f: Callable[[Any], Any], batch: Any) -> Any:
     """A batch like `batch`, with `f` applied to each array that JAX can take."""
     if is_array(batch):
         return f(batch)
-    parts = _parts(batch)
+    parts = parts_of(batch)
     return parts.build([map_arrays(f, value) for value in parts.values]) if parts else batch
 
 
-def _parts(batch: Any) -> Parts | None:
+def parts_of(batch: Any) -> Parts | None:
     """A batch is any tree; but a Module in it, such as a teacher, holds no examples."""
     return None if isinstance(batch, Module) else split(batch)
 

@@ -11,6 +11,7 @@ from jax import Array
 
 from fluxlet.core import as_array, modules, naming_layers
 from fluxlet.train.batch_arguments import Arguments
+from fluxlet.train.unread_text import standing_in
 
 Outcome = tuple[Array, dict[str, Array]]
 """A batch's loss and metrics."""
@@ -20,8 +21,8 @@ def call_loss(loss: Callable[..., Any], model: Any, batch: Arguments) -> Any:
     """`loss(model, *batch)`, while it is being traced."""
     before = _numbers(model)
     try:
-        with naming_layers([model]):
-            result = loss(model, *batch)
+        with naming_layers([model]), standing_in(batch) as arguments:
+            result = loss(model, *arguments)
     except TypeError as error:
         if not _accepts(loss, 1 + len(batch)):
             error.add_note(

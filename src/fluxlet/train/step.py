@@ -29,6 +29,7 @@ from fluxlet.train.loss_function import Outcome, as_outcome, call_loss
 from fluxlet.train.loss_scale import LossScale
 from fluxlet.train.nonfinite import PATIENCE, Guard
 from fluxlet.train.parallel.single_device import Strategy
+from fluxlet.train.unread_text import BatchJit
 
 _PRECISIONS = {None: None, "bf16": jnp.bfloat16, "f16": jnp.float16}
 
@@ -100,8 +101,8 @@ class Step:
     def _compile(self) -> None:
         # Jit keeps all the digits of a NumPy batch only if it sees a float64 Param before tracing.
         wide = tuple(filter(is_wide, self.pipeline.params))
-        self.train = Jit(partial(self._train, wide), name="Trainer.step")
-        self.evaluate = Jit(partial(self._evaluate, wide), name="Trainer.evaluate")
+        self.train = BatchJit(partial(self._train, wide), name="Trainer.step")
+        self.evaluate = BatchJit(partial(self._evaluate, wide), name="Trainer.evaluate")
 
     def _train(self, _wide: Any, /, *batch: Any) -> Outcome:
         self._prepare()
