@@ -85,5 +85,7 @@ def _types_and_effects(*kinds: ArrayType, call: Call) -> tuple[list[ArrayType], 
 
 
 operation_p = _Inlined("fluxlet_operation")
+# JAX asks for this under `jax.ensure_compile_time_eval`.
+operation_p.def_impl(lambda *arrays, call: call(*arrays))
 operation_p.def_effectful_abstract_eval(_types_and_effects)
 mlir.register_lowering(operation_p, mlir.lower_fun(lambda *arrays, call: call(*arrays), True))
