@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import os
-from pathlib import Path
 
 import jax
 
@@ -26,7 +25,7 @@ def configure_process() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     if os.environ.get("FLUXLET_KEEP_MEMORY") == "0":
         _obstacle = "FLUXLET_KEEP_MEMORY=0"
-    elif not _library():
+    elif not library.find_built_file(_LIBRARY):
         _obstacle = f"{_LIBRARY} was not built"
     else:
         # A step that waits in a queue holds temporaries of its own. JAX reads this setting when it
@@ -52,7 +51,7 @@ def _keep_buffers() -> None:
     if _accelerator():
         return
     try:
-        start = ctypes.CDLL(str(_library())).fluxlet_keep_buffers
+        start = ctypes.CDLL(str(library.find_built_file(_LIBRARY))).fluxlet_keep_buffers
         start.restype = ctypes.c_bool
         _obstacle = None if start() else "an unknown build of jaxlib"
     except OSError as error:
@@ -62,7 +61,3 @@ def _keep_buffers() -> None:
 def _accelerator() -> str | None:
     backend = jax.default_backend()
     return None if backend == "cpu" else f"JAX runs on the {backend.upper()}"
-
-
-def _library() -> Path | None:
-    return library.find_built_file(_LIBRARY)
