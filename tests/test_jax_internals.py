@@ -169,3 +169,14 @@ def test_a_call_of_a_function_is_recognised(function):
     assert internals.is_call_of(equation(function), function)
     assert not internals.is_call_of(equation(namesake), function)
     assert not internals.is_call_of(equation(jax.nn.relu6), function)
+
+
+def test_a_derivative_that_closes_over_its_callers_variables_is_recognised():
+    def f(x, slope=2.0):
+        closed, alone = jax.custom_jvp(lambda y: y), jax.custom_jvp(lambda y: y)
+        closed.defjvp(lambda ys, dys: (ys[0], dys[0] * slope))
+        alone.defjvp(lambda ys, dys: (ys[0], dys[0]))
+        return closed(x), alone(x), jax.nn.relu(x), -x
+
+    found = map(internals.has_local_derivative, jax.make_jaxpr(f)(1.0).eqns)
+    assert list(found) == [True, False, False, False]

@@ -9,6 +9,7 @@ import operator
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from types import CodeType
 from typing import Any, TypeAlias
 
 import jax
@@ -123,6 +124,21 @@ def is_call_of(equation: JaxprEqn, function: Callable[..., Any]) -> bool:
     kinds = (operand.aval for operand in equation.invars)
     traced = jax.make_jaxpr(lambda *operands: function(*operands))(*kinds)
     return len(traced.eqns) == 1 and identity(traced.eqns[0]) == identity(equation)
+
+
+def has_local_derivative(equation: JaxprEqn) -> bool:
+    """Whether `equation` has a custom derivative that closes over variables of one of its callers.
+
+    JAX runs such a rule only when it differentiates the jaxpr. It shows where the rule was
+    written, but not the function itself.
+    """
+    rule = equation.params.get("jvp_jaxpr_fun") or equation.params.get("fwd_jaxpr_thunk")
+    if rule is None or equation.source_info.traceback is None:
+        return False
+    callers, _ = equation.source_info.traceback.raw_frames()
+    nested = (code for caller in callers for code in caller.co_consts if type(code) is CodeType)
+    closures = {(code.co_filename, code.co_firstlineno) for code in nested if code.co_freevars}
+    return (rule.debug_info.func_filename, rule.debug_info.func_lineno) in closures
 
 
 # Settings. The manual says how to set them, but not how to read what a `with` block has set.

@@ -31,6 +31,40 @@ def test_a_custom_derivative_may_close_over_a_traced_value(masked):
     assert slopes(np.float32([-1, 1])).tolist() == [0, 2]
 
 
+def slopes_from_tangents(x):
+    for slope in (2.0, 3.0):
+        passed = jax.custom_jvp(lambda y: y)
+
+        @passed.defjvp
+        def jvp(ys, dys):
+            return ys[0], dys[0] * slope  # noqa: B023
+
+        x = passed(x)
+    return x
+
+
+def slopes_from_residuals(x):
+    for slope in (2.0, 3.0):
+        passed = jax.custom_vjp(lambda y: y)
+        passed.defvjp(lambda y: (y, slope), lambda kept, dy: (dy * kept,))  # noqa: B023
+        x = passed(x)
+    return x
+
+
+@pytest.mark.parametrize("f", [slopes_from_tangents, slopes_from_residuals])
+def test_a_custom_derivative_sees_a_loop_variable_as_it_was_at_the_call(f):
+    assert fl.jit(lambda x: fl.gradient(f, x))(1.0) == 6
+
+
+def test_an_operation_may_be_evaluated_while_compiling():
+    def f(x):
+        with jax.ensure_compile_time_eval():
+            repeats = int(ops.relu(jnp.array([-1.0, 2.0])).sum())
+        return jnp.tile(x, repeats)
+
+    assert fl.jit(f)(jnp.ones(1)).tolist() == [1, 1]
+
+
 @pytest.mark.parametrize("use", [lambda x: x, lambda x: x + 0], ids=["returned", "computed on"])
 def test_a_loss_may_pass_out_a_value_that_has_no_gradient(use):
     def step(x, labels):

@@ -170,9 +170,12 @@ def test_a_gradient_is_right_however_it_is_run(transform, inner):
     assert gradient.tolist() == [ROWS, ROWS]
 
 
-def test_an_eager_backward_pass_may_look_at_its_numbers():
+@pytest.mark.parametrize(
+    "halve", [lambda dy: dy / 2 if dy.max() > 1 else dy, lambda dy: dy / dy[dy > 1].size]
+)
+def test_an_eager_backward_pass_may_look_at_its_numbers(halve):
     clipped = jax.custom_vjp(lambda x: x)
-    clipped.defvjp(lambda x: (x, None), lambda _, dy: (dy / 2 if dy.max() > 1 else dy,))
+    clipped.defvjp(lambda x: (x, None), lambda _, dy: (halve(dy),))
     x = jnp.ones(2, jnp.bfloat16)
     assert fl.gradient(lambda x: (4 * clipped(x)).sum(), x).tolist() == [2, 2]
 

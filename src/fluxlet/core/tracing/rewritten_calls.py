@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import cast
 
 import jax
-from jax.errors import JAXTypeError
+from jax.errors import JAXIndexError, JAXTypeError
 from jax.extend.core import Jaxpr, subjaxprs
 
 from fluxlet._jax_internals import linear_jaxpr
@@ -31,6 +31,7 @@ def call_rewritten(f: Callable[[], Tree]) -> Tree:
         return f()
 
     staged = stage(call, [])
+    rewriting.delayed_a_derivative |= staged.pure.has_local_derivatives()
     return staged.run(staged.pure, [])
 
 
@@ -40,7 +41,7 @@ def pulled_back(pull_back: Function, cotangent: jax.Array) -> Tree:
         return pull_back(cotangent)
     try:
         staged = stage(lambda _: pull_back(cotangent), [])
-    except JAXTypeError:  # A custom backward pass that looks at its numbers cannot be traced.
+    except (JAXIndexError, JAXTypeError):  # A custom backward pass looked at its numbers.
         return pull_back(cotangent)
     return staged.run(staged.pure, [])
 

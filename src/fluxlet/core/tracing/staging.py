@@ -22,6 +22,7 @@ from fluxlet._jax_internals import (
     Trace,
     current_trace,
     eval_jaxpr,
+    has_local_derivative,
     on_trace,
     trace_of,
 )
@@ -69,6 +70,9 @@ class Pure:
         constants = [constant if source is None else inputs[source] for source, constant in pairs]
         return jax.tree.unflatten(self._structure, eval_jaxpr(self._jaxpr, constants))
 
+    def has_local_derivatives(self) -> bool:
+        return any(map(has_local_derivative, self._jaxpr.eqns))
+
     def uses_values_of(self, traces: Sequence[Trace]) -> bool:
         return any(trace_of(value) is trace for value in self._constants for trace in traces)
 
@@ -113,7 +117,7 @@ def stage(
     with suppress(UnexpectedTracerError):
         rewriting = RunningPass(stages_ahead=True)
         staged = rewriting.run(trace)
-        if not staged.pure.uses_values_of(rewriting.ended):
+        if not (rewriting.delayed_a_derivative or staged.pure.uses_values_of(rewriting.ended)):
             return staged
     return RunningPass(stages_ahead=False).run(trace)
 
@@ -126,6 +130,8 @@ class RunningPass:
     """Whether `call_rewritten` traces its function."""
     ended: list[Trace] = field(default_factory=list)
     """The traces that it made."""
+    delayed_a_derivative: bool = False
+    """Whether it made a custom derivative run late, when a loop may have changed its variables."""
 
     def run(self, trace: Callable[[], Staged]) -> Staged:
         context = contextvars.copy_context()
