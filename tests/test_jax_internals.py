@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.interpreters import mlir
 
 import fluxlet as fl
 from fluxlet import _jax_internals as internals
@@ -180,3 +181,22 @@ def test_a_derivative_that_closes_over_its_callers_variables_is_recognised():
 
     found = map(internals.has_local_derivative, jax.make_jaxpr(f)(1.0).eqns)
     assert list(found) == [True, False, False, False]
+
+
+def test_a_lowering_rule_can_tell_what_its_program_is_for():
+    seen, probe = [], jax.extend.core.Primitive("probe")
+
+    def rule(context, x):
+        seen.append((internals.is_for_export(context), internals.is_for_one_device(context)))
+        return [x]
+
+    probe.def_abstract_eval(lambda x: x)
+    mlir.register_lowering(probe, rule)
+    f, x = jax.jit(lambda x: probe.bind(x)), np.ones(2, np.float32)
+    f.lower(x)
+    jax.export.export(f)(x)
+    rows = jax.NamedSharding(jax.sharding.AbstractMesh((2,), ("rows",)), jax.P("rows"))
+    f.trace(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=rows)).lower(
+        lowering_platforms=("cpu",)
+    )
+    assert seen == [(False, True), (True, True), (False, False)]

@@ -188,6 +188,16 @@ def after_each_compilation(callback: Callable[[], None]) -> None:
 # Lowering.
 
 
+def is_for_export(context: mlir.LoweringRuleContext) -> bool:
+    """Whether `jax.export` is lowering, whose programs must run without our libraries."""
+    return context.module_context.lowering_parameters.for_export
+
+
+def is_for_one_device(context: mlir.LoweringRuleContext) -> bool:
+    """Whether the program is not sharded, so that a custom call may take whole arrays."""
+    return getattr(context.module_context.axis_context, "num_devices", None) == 1
+
+
 def lower_argmax_within(block: Callable[[ArrayType], AbstractContextManager[None]]) -> None:
     """Lower every argmax and argmin of this process inside `block(the operand's type)`.
 

@@ -9,6 +9,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, AxisType
 
+from fluxlet._jax_internals import is_for_export, is_for_one_device
 from fluxlet.ops.kernels.dispatch.backend import Backend, Implementation, Signature
 from fluxlet.ops.kernels.dispatch.choices import Choice, record
 from fluxlet.ops.kernels.dispatch.shards import partition_specs
@@ -68,7 +69,7 @@ def lower(ctx: Context, operands: Sequence[Any], use: Use, platform: str | None)
 def _choose(
     ctx: Context, use: Use, signature: Signature, platform: str | None
 ) -> tuple[Backend | None, tuple[str, ...]]:
-    if ctx.module_context.lowering_parameters.for_export:
+    if is_for_export(ctx):
         return None, ("an exported program calls nothing outside XLA",)
     reasons: list[str] = []
     for backend in (each for each in use.kernel.backends if each.platform == platform):
@@ -81,7 +82,7 @@ def _choose(
 
 def _obstacle(ctx: Context, use: Use, backend: Backend) -> str | None:
     """Why `backend` cannot run on the program's devices, if it cannot."""
-    alone = _on_one_device(ctx)
+    alone = is_for_one_device(ctx)
     if alone and not backend.always_in_shard_map:
         return None
     if use.split is None:
@@ -101,7 +102,7 @@ def _obstacle(ctx: Context, use: Use, backend: Backend) -> str | None:
 def _placed(ctx: Context, use: Use, signature: Signature, backend: Backend) -> Implementation:
     """The back end as a function of the whole arrays that are present."""
     function = functools.partial(use.run, backend.implementation(signature))
-    if use.split is None or (_on_one_device(ctx) and not backend.always_in_shard_map):
+    if use.split is None or (is_for_one_device(ctx) and not backend.always_in_shard_map):
         return function
     alone = AbstractMesh((1,), (DATA_AXIS,), (AxisType.Auto,))
     return jax.shard_map(
@@ -111,7 +112,3 @@ def _placed(ctx: Context, use: Use, signature: Signature, backend: Backend) -> I
         out_specs=partition_specs(range(len(signature.results)), use.split.outputs),
         check_vma=False,
     )
-
-
-def _on_one_device(ctx: Context) -> bool:
-    return getattr(ctx.module_context.axis_context, "num_devices", None) == 1
