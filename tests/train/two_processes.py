@@ -40,6 +40,9 @@ trainer, results = picture_run(
 parts = mean_trainer(optim.Descent(1), devices="all")
 results["equal parts"] = float(parts.step(np.float32([1, 2]) + 10 * rank))
 results["unequal parts"] = parts.evaluate([np.float32([6, 9] if rank else [0])])["loss"]
+ragged = [[1.0] * n for n in (1, 2, 3, 4, 5, 6, 7, 20)]  # Only one part has the longest.
+padded = data.DataLoader(ragged, 8, collate=data.pad(), bucket_by=len)
+results["padded"] = parts.evaluate(padded)["loss"]
 try:
     parts.step(np.zeros((2, 1 + rank), np.float32))
 except ValueError as error:

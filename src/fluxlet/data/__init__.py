@@ -3,6 +3,7 @@
 from fluxlet.data.builtin.datasets import digits, fashion_mnist, mnist
 from fluxlet.data.builtin.idx import read_idx
 from fluxlet.data.loader import DataLoader
+from fluxlet.data.padding import pad
 from fluxlet.data.randomness import batch_rng
 from fluxlet.data.transforms import kfolds, map_obs, split_obs
 
@@ -14,6 +15,7 @@ __all__ = [
     "kfolds",
     "map_obs",
     "mnist",
+    "pad",
     "read_idx",
     "split_obs",
 ]

@@ -1,7 +1,7 @@
 """Turning observations into a batch, and a batch into something JAX takes unchanged."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from numbers import Number
 from typing import Any
 
@@ -10,6 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlet.core.arrays import check_fits
+
+FieldPath = tuple[Hashable, ...]
+"""The keys that lead to a field of an observation or a batch."""
 
 _NARROW = {"i": np.dtype(np.int32), "u": np.dtype(np.uint32)}
 _REPAIR = "Renumber the values, convert them to floats, or set JAX_ENABLE_X64=1."
@@ -80,13 +83,26 @@ def _in_jax_dtype(array: np.ndarray) -> np.ndarray:
     return array.astype(narrow)
 
 
-def stack_observations(observations: Sequence[Any], where: str = "observation") -> Any:
-    """The default `collate`: numbers and arrays are stacked, and other values listed."""
+def take_rows(batch: Any, rows: slice | np.ndarray) -> Any:
+    """Some of the observations in a batch from `stack_observations`."""
+    if isinstance(batch, np.ndarray):
+        return batch[rows]
+    if isinstance(batch, list):
+        return [batch[index] for index in np.arange(len(batch))[rows]]
+    return map_fields(lambda column: take_rows(column, rows), batch)
+
+
+def stack_observations(
+    observations: Sequence[Any],
+    stack: Callable[[Sequence[Any], FieldPath], Any] | None = None,
+    path: FieldPath = (),
+) -> Any:
+    """The default `collate`: numbers and arrays go to `stack`, and other values are listed."""
     first = observations[0]
     if is_text(list(observations)):
         return list(observations)
-    if _is_array_like(first) or _is_numbers(first):
-        return _stack(observations, where)
+    if is_numeric_field(first):
+        return (stack or stack_field)(observations, path)
     keys = fields(first)
     if keys is None:
         return list(observations)
@@ -94,15 +110,25 @@ def stack_observations(observations: Sequence[Any], where: str = "observation") 
     for record in records:
         if record.keys() != keys.keys():
             raise ValueError(
-                f"Cannot batch: one {where} has the fields {list(keys)}, another {list(record)}."
+                f"Cannot batch: one {field_name(path)} has the fields {list(keys)}, "
+                f"another {list(record)}."
             )
     columns = {
-        key: stack_observations([record[key] for record in records], f"{where}[{key!r}]")
+        key: stack_observations([record[key] for record in records], stack, (*path, key))
         for key in keys
     }
     # A batch is a tuple of fields even when an observation is a list, so that it can be told
     # from a list of strings.
     return with_fields(() if isinstance(first, list) else first, columns)
+
+
+def field_name(path: FieldPath) -> str:
+    return "observation" + "".join(f"[{key!r}]" for key in path)
+
+
+def is_numeric_field(value: Any) -> bool:
+    """Whether `value` becomes one array, rather than being a record or a string."""
+    return _is_array_like(value) or _is_numbers(value)
 
 
 def is_text(values: list[Any]) -> bool:
@@ -134,15 +160,14 @@ def _is_numbers(value: Any) -> bool:
     return all(isinstance(item, list) for item in value) and _is_numbers(value[0])
 
 
-def _stack(values: Sequence[Any], where: str) -> np.ndarray:
-    arrays = [
-        from_torch(value) if is_torch_tensor(value) else np.asarray(value) for value in values
-    ]
+def stack_field(values: Sequence[Any], path: FieldPath) -> np.ndarray:
+    """One field of each observation, as one array."""
+    arrays, where = as_arrays(values), field_name(path)
     shapes = sorted({array.shape for array in arrays})
     if len(shapes) > 1:
         raise ValueError(
             f"Cannot batch: one {where} has shape {shapes[0]}, another {shapes[-1]}. "
-            "Give DataLoader a `collate` function that pads them to one shape."
+            "Give DataLoader collate=data.pad(), which pads them to one shape."
         )
     # NumPy would quietly turn every number into text or an object to match one that is.
     odd = [value for value, a in zip(values, arrays, strict=True) if a.dtype.kind in "OSU"]
@@ -152,10 +177,17 @@ def _stack(values: Sequence[Any], where: str) -> np.ndarray:
             "Convert it, or give DataLoader a `collate` function. For a data frame with text, "
             "pass dict(frame)."
         )
-    # And it would round uint64 beside signed integers to floats.
-    stacked = np.stack([_in_jax_dtype(a) if a.dtype == np.uint64 else a for a in arrays])
-    if _is_array_like(values[0]):
+    return with_default_floats(np.stack(arrays), values[0])
+
+
+def as_arrays(values: Sequence[Any]) -> list[np.ndarray]:
+    arrays = (from_torch(x) if is_torch_tensor(x) else np.asarray(x) for x in values)
+    # NumPy would round uint64 beside signed integers to floats.
+    return [_in_jax_dtype(array) if array.dtype == np.uint64 else array for array in arrays]
+
+
+def with_default_floats(stacked: np.ndarray, first: Any) -> np.ndarray:
+    """Python floats have no width of their own, so they take the default one."""
+    if _is_array_like(first) or stacked.dtype != np.float64 or jax.enable_x64.value:
         return stacked
-    # Python floats have no width of their own, so they take the default one.
-    only_floats = stacked.dtype == np.float64 and not jax.enable_x64.value
-    return stacked.astype(np.float32) if only_floats else stacked
+    return stacked.astype(np.float32)

@@ -10,10 +10,12 @@ import jax
 import numpy as np
 
 from fluxlet._checks import checked_count
-from fluxlet.data.collate import ready_for_jax
+from fluxlet.data.buckets import Buckets
+from fluxlet.data.collate import ready_for_jax, take_rows
+from fluxlet.data.padding import Padding, pad
 from fluxlet.data.prefetch import map_ahead
 from fluxlet.data.randomness import permutation, resolve_seed, with_batch_rng
-from fluxlet.data.sources import as_source
+from fluxlet.data.sources import Source, as_source
 from fluxlet.placement.conversion import BatchSource
 
 # Copying a batch smaller than this out of memory costs less than handing it between threads.
@@ -52,7 +54,9 @@ class DataLoader(BatchSource):
         shuffle: Visit them in a new order each epoch.
         partial: Keep a last batch that is smaller than the others.
         collate: Makes a batch from a list of observations. By default they are stacked, field
-            by field.
+            by field; `data.pad()` also pads them.
+        bucket_by: Gives the size of an observation, such as `len`. Each batch then holds
+            observations of like size. Without `shuffle`, they come from the smallest up.
         workers: Threads that read batches at the same time, which `data` must allow. The batches
             and their order do not depend on it.
         prefetch: Batches kept ready in the background, for each worker. With 0, and no workers,
@@ -67,6 +71,8 @@ class DataLoader(BatchSource):
     ```
     """
 
+    _buckets: Buckets | None = None  # Pickles from the first release have none.
+
     def __init__(
         self,
         data: Any,
@@ -75,13 +81,17 @@ class DataLoader(BatchSource):
         shuffle: bool = False,
         partial: bool = True,
         collate: Callable[[list[Any]], Any] | None = None,
+        bucket_by: Callable[[Any], float] | None = None,
         workers: int = 0,
         prefetch: int = 2,
         seed: int | None = None,
     ) -> None:
         if collate is not None and not callable(collate):
             raise TypeError(f"collate must be a function of a list or None; got {collate!r}.")
+        if collate is pad:
+            raise TypeError("collate takes what pad returns: write collate=data.pad().")
         self.data = data
+        self._buckets = None if bucket_by is None else Buckets(bucket_by)
         self.batch_size = checked_count(batch_size, "batch_size", least=1)
         self.shuffle, self.partial, self.collate = bool(shuffle), bool(partial), collate
         self.workers = checked_count(workers, "workers", least=0)
@@ -126,17 +136,21 @@ class DataLoader(BatchSource):
         """The seed and the batches handed out so far, as plain numbers for a checkpoint."""
         position = asdict(self._position)
         del position["resuming"]
-        return position | self._layout()
+        buckets = {"buckets": self._buckets.checksum(as_source(self.data))} if self._buckets else {}
+        return position | self._layout() | buckets
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         """Make the next pass go on from the batch after the last that `state` counts."""
-        if missing := sorted(self.state_dict().keys() - state.keys()):
+        own = self.state_dict()
+        if missing := sorted(own.keys() - state.keys() - {"buckets"}):
             raise ValueError(f"This is not a DataLoader's state: it lacks {', '.join(missing)}.")
         changes = [
             f"{name} was {state[name]} and is now {value}"
             for name, value in self._layout().items()
             if state[name] != value
         ]
+        if state.get("buckets") != own.get("buckets"):
+            changes.append("bucket_by, or the sizes that it gives, have changed")
         if changes:
             raise ValueError(f"The DataLoader cannot resume, because {'; '.join(changes)}.")
         names = ("seed", "epochs_begun", "epoch", "batch")
@@ -178,16 +192,27 @@ class DataLoader(BatchSource):
             return self.prefetch
         return 0 if self.batch_size * row_bytes < _WORTH_A_THREAD else self.prefetch
 
+    def _order(self, source: Source, epoch: int) -> np.ndarray | None:
+        """The observations in the order of `epoch`, or None if that is the data's own."""
+        seed, buckets = self._position.seed, self._buckets
+        if buckets is None:
+            return permutation(len(source), seed, epoch) if self.shuffle else None
+        if self.shuffle:
+            return buckets.shuffled(source, self.batch_size, seed, epoch)
+        return buckets.ascending(source, len(self) * self.batch_size)
+
     def _reader(self, epoch: int, select: Select) -> Callable[[int], tuple[int, Any]]:
         """A function, safe in any thread, from a batch's number to its size and contents."""
         source, size, seed = as_source(self.data), self.batch_size, self._position.seed
         length, collate, moves = len(source), self.collate, self._moves
-        order = permutation(length, seed, epoch) if self.shuffle else None
+        order = self._order(source, epoch)
+        if isinstance(collate, Padding):
+            collate = collate.fitted_to(source)
         x64 = jax.enable_x64.value  # Each thread has its own setting.
 
-        def assemble(indices: np.ndarray) -> Any:
+        def assemble(indices: np.ndarray, kept: slice | np.ndarray | None) -> Any:
             batch = collate(source.observations(indices)) if collate else source.batch(indices)
-            batch = ready_for_jax(batch)
+            batch = ready_for_jax(batch if kept is None else take_rows(batch, kept))
             for move in moves:
                 batch = move(batch)
             return batch
@@ -195,12 +220,14 @@ class DataLoader(BatchSource):
         def read(number: int) -> tuple[int, Any]:
             start, stop = number * size, min((number + 1) * size, length)
             whole = np.arange(start, stop) if order is None else order[start:stop]
-            indices = whole[select(len(whole))]
+            rows = select(len(whole))
+            # A part must be padded to the length of the whole, so all of that is read.
+            indices, kept = (whole, rows) if isinstance(collate, Padding) else (whole[rows], None)
             # The first index tells apart the parts that different processes read.
             entropy = (epoch, number, int(indices[0]), seed)
             try:
                 with jax.enable_x64(x64):
-                    return len(whole), with_batch_rng(entropy, assemble, indices)
+                    return len(whole), with_batch_rng(entropy, assemble, indices, kept)
             except Exception as error:
                 shown = np.array2string(indices, threshold=16, separator=", ")
                 error.add_note(f"DataLoader was reading batch {number}: observations {shown}.")

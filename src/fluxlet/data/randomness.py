@@ -13,7 +13,7 @@ _batch_generator: contextvars.ContextVar[Callable[[], np.random.Generator]]
 _batch_generator = contextvars.ContextVar("fluxlet_batch_generator")
 
 # Keeps the streams apart: NumPy pads a seed sequence with zeros, so (s, e) is (s, e, 0).
-_SHUFFLE, _BATCH = 1, 2
+_SHUFFLE, _BATCH, _BUCKETS = 1, 2, 3
 
 
 def resolve_seed(seed: int | None) -> int:
@@ -26,6 +26,11 @@ def resolve_seed(seed: int | None) -> int:
 def permutation(length: int, seed: int, epoch: int = 0) -> np.ndarray:
     """The order of `length` observations in `epoch`, which depends on nothing else."""
     return np.random.default_rng([_SHUFFLE, epoch, seed]).permutation(length)
+
+
+def bucket_rng(seed: int, epoch: int) -> np.random.Generator:
+    """The generator that mixes an epoch's buckets."""
+    return np.random.default_rng([_BUCKETS, epoch, seed])
 
 
 def batch_rng() -> np.random.Generator:
@@ -61,3 +66,8 @@ def with_batch_rng(entropy: tuple[int, ...], read: Callable[..., Any], *args: An
         return read(*args)
     finally:
         _batch_generator.reset(token)
+
+
+def with_fixed_rng(read: Callable[..., Any], *args: Any) -> Any:
+    """`read(*args)`, for a look at the data that must come out alike in every run and process."""
+    return with_batch_rng((0,), read, *args)

@@ -1,6 +1,6 @@
 """A batch as the arguments of a loss function."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import jax
@@ -13,7 +13,6 @@ from fluxlet.data.sources import Source
 from fluxlet.tree.nodes import Parts, split
 
 Arguments = tuple[Any, ...]
-FieldPath = tuple[Hashable, ...]
 
 # More than `is_array` accepts: an array of text is never traced, but its rows are examples.
 _COLUMNS = (np.ndarray, jax.Array)

@@ -11,8 +11,8 @@ from typing import NoReturn
 import numpy as np
 
 from fluxlet.core import Jit
-from fluxlet.data.collate import is_text
-from fluxlet.train.batch_arguments import Arguments, FieldPath, Withheld, parts_of
+from fluxlet.data.collate import FieldPath, is_text
+from fluxlet.train.batch_arguments import Arguments, Withheld, parts_of
 from fluxlet.tree import Tree, isleaf
 
 _NOT_NUMBERS = "OSUTMm"  # Objects, text, dates and durations.
