@@ -10,14 +10,29 @@ from tests.core.models import Linear, X
 from tests.oracle import assert_close
 
 
-@pytest.mark.parametrize(
-    "rng", [np.random.default_rng(0), np.random.RandomState(0), random.Random()]
-)
-def test_a_host_generator_is_refused(rng):
-    model = Linear()
-    model.rng = rng
+class Jittered(Linear):
+    def __call__(self, x):
+        return super().__call__(x) + (self.rng.random() if self.noisy else 0)
+
+
+@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])
+def test_a_host_generator_is_refused_only_if_it_is_drawn_from(make, compiled):
+    model = Jittered()
+    model.rng, model.noisy = make(0), False
+    run = compiled(lambda model: model(X).sum(), model)
+    assert_close(run(), model(X).sum())
+    model.noisy = True
     with pytest.raises(TypeError, match=r"rng is a .*fl\.next_key"):
-        fl.jit(model)(X)
+        run()
+
+
+def test_a_generator_named_in_a_branch_that_is_never_taken_is_no_error(compiled):
+    rng, noisy = np.random.default_rng(0), False
+    run = compiled(lambda model: model.bias.sum() * 0 + (rng.normal() if noisy else 2), Linear())
+    assert run() == 2
+    noisy = True
+    with pytest.raises(TypeError, match="rng is a Generator"):
+        run()
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,9 @@ from fluxlet._jax_internals import Tracer, tracing_settings, type_and_sharding, 
 from fluxlet.core.arrays import array_signature, check_fits, is_array
 from fluxlet.core.handles.random import current_stream
 from fluxlet.core.model.module import Module, automatic_mode, is_reference
-from fluxlet.core.tracing.dependencies import Watch, token_of
+from fluxlet.core.tracing.dependencies import Watch
 from fluxlet.core.tracing.packing import FLOATS
+from fluxlet.core.tracing.tokens import token_of
 from fluxlet.core.types import Operand
 from fluxlet.tree import Tree, Visit
 from fluxlet.tree.nodes import split

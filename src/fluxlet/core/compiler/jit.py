@@ -1,10 +1,7 @@
 """`fl.jit`: finding, for each call, the compiled program that is right for it."""
 
-import functools
 import warnings
-import weakref
-from collections.abc import Hashable, Sequence
-from typing import TypeAlias, TypeVar
+from collections.abc import Sequence
 
 import jax
 from jax.errors import ConcretizationTypeError
@@ -13,32 +10,24 @@ from fluxlet._jax_internals import EAGER, current_trace, jit_is_disabled
 from fluxlet.core.arrays import as_array, is_wide, type_of
 from fluxlet.core.compiler.cache_key import SETTINGS, settings, skim, watch_arguments
 from fluxlet.core.compiler.program import STALE, Binding, Platforms, Program, prepared
+from fluxlet.core.compiler.program_cache import CallKey, Forms, ProgramCache, Tokens, tick
 from fluxlet.core.compiler.recompile_reason import reason
+from fluxlet.core.compiler.trace_checks import refuse_new_leaks, refuse_old_leaks, warn_of_unwatched
 from fluxlet.core.handles import frames
 from fluxlet.core.handles.frames import Cell, current_frame
 from fluxlet.core.handles.handle import Handle
-from fluxlet.core.handles.locking import LOCK
 from fluxlet.core.handles.param import Param
 from fluxlet.core.model.layer_scopes import naming_layers
 from fluxlet.core.model.module import Module, restored_on_error
-from fluxlet.core.tracing.dependencies import Token, Watch, label, token_of
-from fluxlet.core.tracing.host_random_check import refusing_global_draws
+from fluxlet.core.tracing.dependencies import Watch
+from fluxlet.core.tracing.host_random_check import Generators, refusing_global_draws
+from fluxlet.core.tracing.leaks import refusing_leaks
 from fluxlet.core.tracing.packing import FLOATS, Packing, call_packed, packed_visits
 from fluxlet.core.tracing.staging import Staged, stage
+from fluxlet.core.tracing.tokens import Token, token_of
 from fluxlet.core.tracing.transformed import Transformed
 from fluxlet.core.types import Function, Operand
 from fluxlet.tree import Tree
-
-# How many of each are remembered. The oldest is dropped, so that memory stays bounded.
-_SURROUNDINGS, _ARGUMENT_FORMS, _VARIANTS = 32, 256, 64
-
-
-CallKey: TypeAlias = tuple[Hashable, ...]
-"""The settings and the skimmed arguments of a call."""
-
-Tokens: TypeAlias = tuple[Token, ...]
-
-Value = TypeVar("Value")
 
 
 def jit(f: Function) -> "Jit":
@@ -69,8 +58,8 @@ class Jit(Transformed):
         super().__init__(f, name=name, warn_after=warn_after)
         self._name: str = name or getattr(f, "__name__", type(f).__name__)
         self.compilations, self.reason = 0, ""
-        self._bindings: dict[CallKey, Binding] = {}
-        self._programs: dict[Tokens, dict[Tokens, list[Program]]] = {}
+        self._cache = ProgramCache()
+        self._named: set[str] = set()
         self._latest: tuple[list[Token], Program] | None = None
 
     def __call__(self, /, *args: object, **kwargs: object) -> Tree:
@@ -84,8 +73,10 @@ class Jit(Transformed):
             packed_visits((args, kwargs))  # Names the cycle.
             raise
         key = (*parts, not kwargs)
-        binding = self._bindings.get(key)
-        result = binding.run(arrays) if binding and binding.snapshot.intact() else STALE
+        binding, result = self._cache.bindings.get(key), STALE
+        if binding and binding.snapshot.intact():
+            binding.program.last_used = tick()
+            result = binding.run(arrays)
         while result is STALE:
             result = self._rebind(key, _Request(self.function, args, kwargs), arrays)
         return result
@@ -114,32 +105,31 @@ class Jit(Transformed):
         binding = self._find(request)
         binding.program.compile(binding.cells, arrays)
         if binding.reusable:
-            # The key knows a Module only by its id, so the binding must not outlive it.
-            forget = functools.partial(_forget, weakref.ref(self), key)
-            binding.guards = [weakref.ref(module, forget) for module in request.modules]
-            _remember(self._bindings, key, binding, _ARGUMENT_FORMS)
+            self._cache.bind(key, binding, request.modules)
         return binding.run(arrays)
 
     def _find(self, request: "_Request") -> Binding:
         """The binding for `request`, from an earlier program if one fits."""
         watch, surroundings, form = request.survey()
-        forms = self._programs.get(surroundings, {})
+        forms = self._cache.forms(surroundings)
         for program in reversed(forms.get(form, [])):
             if binding := program.bind(watch):
+                program.last_used = tick()
                 return binding
         return self._trace(request, watch, forms)
 
-    def _trace(
-        self, request: "_Request", watch: Watch, forms: dict[Tokens, list[Program]]
-    ) -> Binding:
+    def _trace(self, request: "_Request", watch: Watch, forms: Forms) -> Binding:
         self.reason = reason(*self._latest, watch) if self._latest else "the first call"
         widens = request.is_in_float64(watch)
         layers = [member for member in watch.members if isinstance(member, Module)]
-        with restored_on_error(layers), naming_layers(layers):
-            staged = request.trace(widens)
+        generators = Generators(watch)
+        with restored_on_error(layers), naming_layers(layers), refusing_leaks():
+            with frames.listening(generators.note):
+                staged = request.trace(widens)
             after, surroundings, form = request.survey()
-            _refuse_leaks(watch, after)
-        program = Program(staged, after, self._name, widens=widens)
+            refuse_new_leaks(watch, after)
+            program = Program(staged, after, self._name, widens=widens)
+            self._check(program, [after, program.watch_unreached()], generators)
         binding = None if _edits_modules(watch, after) else program.bind(after)
         self._latest = (after if binding else watch).tokens, program
         self._count()
@@ -149,9 +139,14 @@ class Jit(Transformed):
             binding.reusable = False
             return binding
         # Whatever else tracing changed, such as a list of calls, does not outdate other programs.
-        _remember(self._programs, surroundings, forms, _SURROUNDINGS)
-        _remember(forms, form, [*forms.get(form, []), program][-_VARIANTS:], _ARGUMENT_FORMS)
+        self._cache.add(program, surroundings, forms, form)
         return binding
+
+    def _check(self, program: Program, watches: list[Watch], generators: Generators) -> None:
+        for watch in watches:
+            generators.refuse_draws(watch)
+        refuse_old_leaks(self._name, program.pure, watches)
+        warn_of_unwatched(self._name, watches, self._named)
 
     def _count(self) -> None:
         self.compilations += 1
@@ -185,7 +180,6 @@ class _Request:
         watch.add("the random stream", stream)
         watch_arguments(watch, self.visits, self.taken)
         watch.complete()
-        watch.refuse_generators()
         return watch, tuple(watch.tokens[:count]), tuple(watch.tokens[count:])
 
     def call(self, arrays: Sequence[Operand]) -> Tree:
@@ -210,17 +204,6 @@ class _Request:
             raise
 
 
-def _refuse_leaks(before: Watch, after: Watch) -> None:
-    """Raise if tracing left a traced array, or a handle made from one, in a Module."""
-    for position, leak in after.traced.items():
-        if not before.has(leak):
-            raise ValueError(
-                f"A compiled function stored a traced value in {label(after.origins, position)}, "
-                "where it would never be updated. Return it, or make an fl.Buffer beforehand and "
-                "call its set_value."
-            )
-
-
 def _edits_modules(before: Watch, after: Watch) -> bool:
     same_members = list(map(id, before.members)) == list(map(id, after.members))
     return not same_members or before.module_tokens() != after.module_tokens()
@@ -228,16 +211,3 @@ def _edits_modules(before: Watch, after: Watch) -> bool:
 
 def _is_on_host(cell: Cell) -> bool:
     return not isinstance(cell._stored(), jax.Array)
-
-
-def _remember(table: dict[tuple, Value], key: tuple, value: Value, limit: int) -> None:
-    with LOCK:
-        table.pop(key, None)
-        table[key] = value
-        if len(table) > limit:
-            del table[next(iter(table))]
-
-
-def _forget(owner: "weakref.ref[Jit]", key: CallKey, _: object) -> None:
-    if compiled := owner():
-        compiled._bindings.pop(key, None)

@@ -14,9 +14,10 @@ from fluxlet.core.handles.frames import Cell, Revision
 from fluxlet.core.handles.locking import LOCK, atomic
 from fluxlet.core.handles.random import PROCESS_STREAM
 from fluxlet.core.model.module import Module
-from fluxlet.core.tracing.dependencies import Token, Watch
+from fluxlet.core.tracing.dependencies import Watch
 from fluxlet.core.tracing.snapshot import Snapshot
 from fluxlet.core.tracing.staging import Staged, signature
+from fluxlet.core.tracing.tokens import Token
 from fluxlet.core.types import Contents, Function, MaybeNone, Operand
 from fluxlet.tree import Tree
 
@@ -53,6 +54,7 @@ class Program:
 
         self.executable: Function | MaybeNone = None
         self.changes_signatures: bool | None = None
+        self.last_used = 0
 
     def cells_in(self, watch: Watch) -> list[Cell] | None:
         """The cells to run on for the objects of `watch`, or None if they are not ours."""
@@ -84,7 +86,6 @@ class Program:
             else:
                 watch.add(type(holder).__name__, holder)
         watch.complete()
-        watch.refuse_generators()
         return watch
 
     def unreached_change(self) -> tuple[Watch, list[Token]]:

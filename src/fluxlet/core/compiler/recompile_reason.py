@@ -8,8 +8,9 @@ import numpy as np
 from fluxlet.core.compiler.program import Program
 from fluxlet.core.handles.frames import Cell
 from fluxlet.core.model.printing import value_text
-from fluxlet.core.tracing.dependencies import Same, Token, Watch, label
+from fluxlet.core.tracing.dependencies import Watch
 from fluxlet.core.tracing.staging import Signature, signature
+from fluxlet.core.tracing.tokens import Same, Token
 from fluxlet.core.types import ArraySignature
 from fluxlet.tree.traversal import SCALARS
 
@@ -30,7 +31,7 @@ def reason(tokens: list[Token], program: Program, watch: Watch) -> str:
 def _token_change(watch: Watch, before: list[Token]) -> str | None:
     for position, (old, new) in enumerate(zip(before, watch.tokens, strict=False)):
         if old != new:
-            name = label(watch.origins, position)
+            name = watch.label(position)
             if old[0] is new[0] and len(old) == 3 and old[1] == new[1]:
                 return f"the mode of {name} changed"
             return _sentence(name, _token_text(old), _token_text(new))
@@ -42,7 +43,7 @@ def _cell_change(cells: Sequence[Cell], assumed: Sequence[Signature], watch: Wat
         new = signature(cell)
         if new != old:
             position = watch.position(cell)
-            name = repr(cell) if position is None else label(watch.origins, position)
+            name = repr(cell) if position is None else watch.label(position)
             if new[0] == old[0]:
                 return f"{name} was frozen, unfrozen or given to an optimiser"
             return _sentence(name, _array_text(old[0]), _array_text(new[0]))

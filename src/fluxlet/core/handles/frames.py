@@ -28,6 +28,9 @@ _clock = itertools.count(1)
 
 current_frame = _frame.get
 
+Listener = Callable[[object, str | None], None]
+_listeners = contextvars.ContextVar[tuple[Listener, ...]]("listeners", default=())
+
 Result = TypeVar("Result")
 CellT = TypeVar("CellT", bound="Cell")
 
@@ -153,6 +156,18 @@ def depends_on(holder: object, *names: str) -> None:
     if frame := current_frame():
         for name in names or (None,):
             frame.note(holder, name)
+            for listener in _listeners.get():
+                listener(holder, name)
+
+
+@contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    """Tell `listener` of each `depends_on` in the block, which comes before the use it announces."""
+    token = _listeners.set((*_listeners.get(), listener))
+    try:
+        yield
+    finally:
+        _listeners.reset(token)
 
 
 @contextmanager

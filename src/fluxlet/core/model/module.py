@@ -79,6 +79,7 @@ class Module(Printed):
                     f"be neither trained nor saved. Write .{name}.set_value(array), or assign a "
                     "new fl.Param or fl.Buffer."
                 )
+            frames.depends_on(self)
             super().__setattr__(name, value)
 
     def __init_subclass__(cls, **options: object) -> None:
@@ -135,15 +136,22 @@ def is_reference(x: object) -> bool:
 @contextmanager
 def restored_on_error(layers: Iterable[Module]) -> Iterator[None]:
     """If the block raises, give `layers` back the attributes that they have now."""
-    saved = [(vars(layer), vars(layer).copy()) for layer in layers]
+    saved = [(layer, vars(layer).copy()) for layer in layers]
     try:
         yield
     except BaseException:
-        for attributes, original in saved:
-            attributes.update(original)
-            for name in attributes.keys() - original.keys():
-                del attributes[name]
+        for layer, original in saved:
+            restore_attributes(layer, original)
         raise
+
+
+def restore_attributes(layer: Module, original: dict[str, object]) -> None:
+    attributes = vars(layer)
+    if list(attributes)[: len(original)] != list(original):
+        attributes.clear()  # Their order is that of the layer's children.
+    attributes.update(original)
+    for name in attributes.keys() - original.keys():
+        del attributes[name]
 
 
 def defer_sizing(layer: Module) -> None:

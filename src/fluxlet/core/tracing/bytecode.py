@@ -2,10 +2,10 @@
 
 import dis
 import functools
-import itertools
 import sys
 from collections.abc import Iterator
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
+from typing import NamedTuple, TypeAlias
 
 # Any other installed package is looked into, since it may be the user's own.
 _LIBRARIES = sys.stdlib_module_names.union(
@@ -13,7 +13,22 @@ _LIBRARIES = sys.stdlib_module_names.union(
     ["sklearn", "pandas", "matplotlib", "PIL", "tqdm", "pytest", "_pytest"],
 )
 _OURS = __name__.partition(".")[0]
-_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
+_REFLECTION = ("getattr", "hasattr", "vars", "__dict__", "attrgetter", "__getattribute__")
+
+Names: TypeAlias = frozenset[str]
+"""Names of attributes. One that is only called, as in `x.mean()`, ends in `CALLED`."""
+
+CALLED = "()"
+COMPUTED, COMPUTED_OF_SELF = "*", "self.*"
+"""These stand for a name that is not spelt out, as in `getattr(x, key)` and `vars(self)`."""
+
+
+class Read(NamedTuple):
+    """Code reads the attribute `name` of `variable`, or of something that it leads to."""
+
+    variable: str | None
+    name: str
 
 
 def is_library(module_name: str | None) -> bool:
@@ -34,44 +49,39 @@ def users_classes(cls: type) -> list[type]:
 @functools.lru_cache(maxsize=4096)
 def globals_read(code: CodeType) -> tuple[str, ...]:
     """The global names that `code`, or a function inside it, reads."""
-    return tuple({step.argval: None for step in _steps(code) if step.opname == "LOAD_GLOBAL"})
+    steps = (step for inner in _nested(code) for step in _steps(inner))
+    return tuple({step.argval: None for step in steps if step.opname == "LOAD_GLOBAL"})
 
 
 @functools.lru_cache(maxsize=4096)
-def attributes_read(code: CodeType) -> frozenset[str]:
-    """The attributes that `code` reads, of whatever object."""
-    dotted = (step.argval for step in _steps(code) if step.opname in _ATTRIBUTE_LOADS)
-    return frozenset([*dotted, *_quoted_attributes(code)])
+def reads(code: CodeType) -> frozenset[Read]:
+    """The attributes that `code`, or a function inside it, reads."""
+    return frozenset(read for inner in _nested(code) for read in _reads(inner))
+
+
+def names_in(f: FunctionType) -> Names:
+    """The attributes that `f` reads, except those of a library's modules, as in `jnp.mean`."""
+
+    def is_library_module(variable: str | None) -> bool:
+        value = None if variable in shadowed else f.__globals__.get(variable or "")
+        return isinstance(value, ModuleType) and not is_users(value.__name__)
+
+    shadowed = {n for code in _nested(f.__code__) for n in (*code.co_varnames, *code.co_freevars)}
+    return frozenset(name for owner, name in reads(f.__code__) if not is_library_module(owner))
 
 
 @functools.lru_cache(maxsize=4096)
-def variables_before(code: CodeType, attribute: str) -> frozenset[str]:
-    """Each `name` for which `code` reads `name.attribute`."""
-    pairs = itertools.pairwise(_steps(code))
-    return frozenset(
-        first.argval
-        for first, second in pairs
-        if second.opname in _ATTRIBUTE_LOADS and second.argval == attribute
-    )
-
-
-@functools.lru_cache(maxsize=4096)
-def names_in(code: CodeType) -> frozenset[str]:
-    """Every name in `code` that might be an attribute's."""
-    names = (name for inner in _nested(code) for name in inner.co_names)
-    return frozenset([*names, *_quoted_attributes(code)])
-
-
-@functools.lru_cache(maxsize=4096)
-def with_methods(cls: type, names: frozenset[str]) -> frozenset[str]:
-    """`names`, and all that is mentioned by the methods of `cls` that they lead to."""
-    found, pending = set(), [*names, "__call__"]
+def with_methods(cls: type, names: Names, implicit: Names) -> Names:
+    """`names`, and all that is read by the methods of `cls` that they or `implicit` lead to."""
     classes = users_classes(cls)
+    found: set[str] = set()
+    pending = [*names, "__call__", *(n for base in classes for n in implicit if n in vars(base))]
     while pending:
         if (name := pending.pop()) not in found:
             found.add(name)
-            for method in filter(None, (function_in(vars(base).get(name)) for base in classes)):
-                pending += names_in(method.__code__)
+            members = (vars(base).get(name.removesuffix(CALLED)) for base in classes)
+            for method in filter(None, map(function_in, members)):
+                pending += names_in(method)
     return frozenset(found)
 
 
@@ -86,15 +96,37 @@ def function_in(member: object) -> FunctionType | None:
     return member if isinstance(member, FunctionType) else None
 
 
-def _quoted_attributes(code: CodeType) -> Iterator[str]:
-    for inner in _nested(code):
-        if {"getattr", "hasattr", "vars", "__dict__"}.intersection(inner.co_names):
-            yield from (constant for constant in inner.co_consts if isinstance(constant, str))
+def _reads(code: CodeType) -> Iterator[Read]:
+    steps, variable = _steps(code), None
+    for place, step in enumerate(steps):
+        if step.opname in _ATTRIBUTE_LOADS:
+            # From Python 3.12 on, the description of a method's load mentions `self`.
+            is_call = step.opname == "LOAD_METHOD" or "NULL|self" in step.argrepr
+            yield Read(variable, step.argval + CALLED * is_call)
+        else:
+            variable = _variable(step)
+        if step.opcode in dis.hasname and step.argval in _REFLECTION:
+            yield from (Read(None, text) for text in code.co_consts if isinstance(text, str))
+            is_attribute = step.argval.startswith("__")
+            yield _reflected(step.argval, [steps[place - 1]] * is_attribute + steps[place + 1 :])
 
 
-def _steps(code: CodeType) -> Iterator[dis.Instruction]:
-    steps = (step for inner in _nested(code) for step in dis.get_instructions(inner))
-    return (step for step in steps if step.opname != "EXTENDED_ARG")
+def _reflected(function: str, arguments: list[dis.Instruction]) -> Read:
+    """What a use of `getattr` or its like reads, from the steps that load its arguments."""
+    subject, *rest = arguments
+    name = next((step for step in rest if step.opname != "LOAD_ATTR"), subject)
+    if function in ("getattr", "hasattr") and name.opname == "LOAD_CONST":
+        return Read(_variable(subject), str(name.argval))
+    of_self = subject.argrepr.partition(",")[0] == "self" and rest[0].opname != "LOAD_ATTR"
+    return Read(_variable(subject), COMPUTED_OF_SELF if of_self else COMPUTED)
+
+
+def _variable(step: dis.Instruction) -> str | None:
+    return step.argval if step.opname in ("LOAD_GLOBAL", "LOAD_DEREF") else None
+
+
+def _steps(code: CodeType) -> list[dis.Instruction]:
+    return [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:

@@ -11,6 +11,9 @@ Result = TypeVar("Result")
 
 _BOUNDARY = (object(),)
 
+ABSENT = object()
+"""What a getter gives for a variable or attribute that does not exist."""
+
 
 class Snapshot:
     """What some live collections hold, and what some getters return, compared by identity."""
@@ -55,5 +58,5 @@ class Snapshot:
             return all(map(is_, chain.from_iterable(self._collections), self._items)) and all(
                 map(is_, map(call, self._getters), self._results)
             )
-        except ValueError:  # A closed-over variable has been deleted.
+        except (ValueError, ReferenceError):  # A closed-over variable or a Module is gone.
             return False

@@ -20,6 +20,7 @@ from jax.extend.core import ClosedJaxpr, Primitive
 from fluxlet._jax_internals import (
     ArrayType,
     Trace,
+    Tracer,
     current_trace,
     eval_jaxpr,
     has_local_derivative,
@@ -72,6 +73,10 @@ class Pure:
 
     def has_local_derivatives(self) -> bool:
         return any(map(has_local_derivative, self._jaxpr.eqns))
+
+    def captured(self) -> list[Tracer]:
+        """The values of other traces that the function used."""
+        return [value for value in self._constants if isinstance(value, Tracer)]
 
     def uses_values_of(self, traces: Sequence[Trace]) -> bool:
         return any(trace_of(value) is trace for value in self._constants for trace in traces)

@@ -12,10 +12,11 @@ from fluxlet.core.handles.frames import Cell
 from fluxlet.core.handles.handle import Handle
 from fluxlet.core.model.module import is_reference
 from fluxlet.core.model.paths import sliced_handles
-from fluxlet.core.tracing.dependencies import token_of
 from fluxlet.core.tracing.host_random_check import refusing_global_draws
+from fluxlet.core.tracing.leaks import refusing_leaks
 from fluxlet.core.tracing.packing import NUMBERS, call_packed, pack
 from fluxlet.core.tracing.staging import Outputs, Staged, stage
+from fluxlet.core.tracing.tokens import token_of
 from fluxlet.core.tracing.transformed import Transformed
 from fluxlet.core.types import ArrayLike, Contents, Function, Outline
 from fluxlet.tree import Layout, Tree, counterparts, first_leaves, walk
@@ -44,7 +45,7 @@ def scan(
 
     ```
     """
-    with refusing_global_draws(f, init, xs):
+    with refusing_global_draws(f, init, xs), refusing_leaks():
         body = _ScanBody(f, init, xs)
     staged, stacked = body.staged, body.stacked
     carried = [cell for cell in staged.writes if cell not in stacked]

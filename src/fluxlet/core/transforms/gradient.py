@@ -22,6 +22,7 @@ from fluxlet.core.model.params import (
     trainable_visits,
     under_modules,
 )
+from fluxlet.core.tracing.leaks import refusing_leaks
 from fluxlet.core.tracing.packing import FLOATS, pack
 from fluxlet.core.tracing.rewritten_calls import call_rewritten, pulled_back
 from fluxlet.core.transforms.untrained_check import BARE_ARRAY, untrained
@@ -107,7 +108,8 @@ class _GradientFrame(Frame):
             return value, (arrays, list(self.written.values()))
 
         run = functools.partial(self.run, evaluate)
-        value, pull_back, (arrays, written) = jax.vjp(run, point, has_aux=True)
+        with refusing_leaks():
+            value, pull_back, (arrays, written) = jax.vjp(run, point, has_aux=True)
         # Some of JAX's backward rules narrow their constants unless x64 is on.
         with x64_if(any(map(is_wide, (value, *point)))):
             (gradients,) = pulled_back(pull_back, jnp.ones_like(value))

@@ -13,6 +13,7 @@ from fluxlet.core.handles.random import RandomStream, advanced, branch
 from fluxlet.core.model.module import is_reference
 from fluxlet.core.model.paths import sliced_handles
 from fluxlet.core.tracing.host_random_check import refusing_global_draws
+from fluxlet.core.tracing.leaks import refusing_leaks
 from fluxlet.core.tracing.packing import NUMBERS, Packing, call_packed, packed_visits
 from fluxlet.core.tracing.rewritten_calls import call_rewritten
 from fluxlet.core.tracing.transformed import Transformed
@@ -63,7 +64,8 @@ class Vmap(Transformed):
             with refusing_global_draws(self.function, args, kwargs):
                 return call_rewritten(lambda: call_packed(self.function, packing, arrays))
 
-        return frame.map(call, batched, options["out_axes"], options["axis_size"])
+        with refusing_leaks():
+            return frame.map(call, batched, options["out_axes"], options["axis_size"])
 
 
 class _MappingFrame(Frame):
