@@ -281,3 +281,21 @@ def test_the_state_follows_a_param_to_another_device():
     w.to_device(jax.devices()[1])
     assert_close(update(optimizer, w, 1), [-1])
     assert {buffer.device for buffer in optimizer.state.values()} == {jax.devices()[1]}
+
+
+@pytest.mark.parametrize("way", ["file", "state"])
+def test_state_that_follows_a_schedule_is_refused_by_an_optimiser_without_one(way, tmp_path):
+    def tree(start, rate):
+        return (w := param(start)), optim.setup(optim.Adam(rate), w).state
+
+    def load(target):
+        if way == "file":
+            return fl.load(tmp_path / "both", target)
+        return fl.load_state(target, fl.state(saved))
+
+    saved, unscheduled = tree(1, optim.schedules.cosine(0.1, 9)), tree(0, 0.1)
+    fl.save(tmp_path / "both", saved)
+    with pytest.raises(ValueError, match="schedule number 1, but this optimiser has 0"):
+        load(unscheduled)
+    assert unscheduled[0].value == 0
+    assert load(tree(0, optim.schedules.cosine(0.1, 9)))[0].value == 1

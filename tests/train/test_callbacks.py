@@ -131,3 +131,31 @@ def test_history_reads_by_name_or_epoch_and_plots(tmp_path):
     assert [line.get_ydata()[1] for line in loss_panel.lines] == [1, 1.5]
     assert cost_panel.get_title() == "$cost$"
     assert (tmp_path / "history.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_best_is_restored_when_the_epochs_run_out_and_a_longer_rerun_trains_on(tmp_path):
+    for epochs, losses, best in ((3, (2, 1, 3), -2), (3, (), -2), (4, (0,), -4)):
+        trainer = mean_trainer(optim.Descent(1))
+        options = {"callbacks": [EarlyStopping(restore_best=True)], "checkpoint": tmp_path / "run"}
+        trainer.fit(ONE, epochs, validation=Scripted(*losses), **options)
+        assert trainer.model["w"].value == best
+
+
+def test_a_metric_that_a_callback_adds_reaches_later_callbacks_and_the_history(tmp_path):
+    class Score(Callback):
+        def on_epoch(self, trainer, metrics):
+            metrics["score"] = np.float32(-trainer.steps)
+
+    callbacks = [logger := CSVLogger(tmp_path / "log"), Score(), EarlyStopping("score", 1)]
+    trainer = mean_trainer(optim.Descent())
+    history = trainer.fit(ONE, 9, callbacks=callbacks, checkpoint=tmp_path / "run")
+    assert history["score"] == [-1, -2]
+    assert logger.path.read_text().split() == ["epoch,loss,score", "1,1.0,-1.0", "2,1.0,-2.0"]
+
+
+def test_tensorboard_keeps_the_steps_of_quick_calls(tmp_path):
+    pytest.importorskip("tensorboardX")
+    trainer, board = mean_trainer(optim.Descent()), TensorBoard(tmp_path)
+    for _ in range(4):
+        trainer.fit(ONE, callbacks=[board])
+    assert sum(file.read_bytes().count(b"epoch/loss") for file in tmp_path.iterdir()) == 4

@@ -6,10 +6,11 @@
 # ruff: noqa: F401
 from fluxlet.core.arrays import as_array
 from fluxlet.core.compiler.jit import Jit, jit
+from fluxlet.core.handles import signals
 from fluxlet.core.handles.frames import depends_on, eagerly
 from fluxlet.core.handles.handle import Handle, assign, peek
 from fluxlet.core.handles.locking import atomic
-from fluxlet.core.handles.param import Buffer, Param, Transposed, mirror
+from fluxlet.core.handles.param import Buffer, Param, Transposed, check_loads, load_fault, mirror
 from fluxlet.core.handles.random import RandomStream, next_key, numpy_rng, seed, using_stream
 from fluxlet.core.handles.scopes import held_writes, params_as
 from fluxlet.core.model.fmap import fmap, fmap_with_path

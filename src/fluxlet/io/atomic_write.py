@@ -6,6 +6,7 @@ import os
 import secrets
 import shutil
 import sys
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -46,6 +47,12 @@ def check_writable(path: FilePath) -> None:
     """Raises now what saving to `path` would raise later, short of a full disk."""
     with _draft(_checked_target(path)):
         pass
+
+
+def hidden_beside(target: Path, suffix: str) -> Path:
+    """A hidden name in the folder of `target`, which no other target shares."""
+    digest = zlib.crc32(os.fsencode(target.name))
+    return target.with_name(f".{target.name[:_STEM_LENGTH]}.{digest:08x}.{suffix}")
 
 
 def _checked_target(path: FilePath) -> Path:

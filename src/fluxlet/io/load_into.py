@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlet.core import Handle, Names, assign, atomic, match_state, peek
+from fluxlet.core import Handle, Names, assign, atomic, load_fault, match_state, peek
 from fluxlet.core.arrays import from_host, is_key
 from fluxlet.io.host_arrays import placed_like, storable
 from fluxlet.io.safetensors.file import Entry, bytes_of
@@ -109,6 +109,8 @@ def _faults(handle: Handle, offers: list[_Offer]) -> Iterator[str]:
     if handle.size and not is_key(handle) and not _converts(first.source, handle.dtype):
         yield f"{first.name} has {first.source.dtype} values that do not fit in {handle.dtype}"
         return
+    if fault := load_fault(handle, first.read):
+        yield f"{first.name} {fault}"
     for other in others:
         if not _equal(first.read(), other.read()):
             yield f"{first.name} and {other.name} are tied in the model, but their values differ"

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from fluxlet._jax_internals import Tracer
-from fluxlet.core import Buffer, Jit, Param, atomic, params, untrained
+from fluxlet.core import Buffer, Jit, Param, atomic, params, signals, untrained
 from fluxlet.core.handles.frames import current_frame
 from fluxlet.optim.engine.gradients import by_position
 from fluxlet.optim.engine.pipeline import Pipeline
@@ -61,10 +61,11 @@ class Optimizer:
     def step(self) -> None:
         """`update` by the Params' `.grad` slots, as `fl.backward` left them, and clear those."""
         grads = {param: grad for param in self._pipeline.params if (grad := param.grad) is not None}
-        if grads:
-            self.update(grads)
-        for param in grads:
-            param.zero_grad()
+        with signals.held:
+            if grads:
+                self.update(grads)
+            for param in grads:
+                param.zero_grad()
 
     def flush(self) -> None:
         """Apply what `AccumGrad` has gathered so far, and begin a new window."""

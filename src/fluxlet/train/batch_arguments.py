@@ -1,6 +1,7 @@
 """A batch as the arguments of a loss function."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from numbers import Number
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 from fluxlet.core import Module
 from fluxlet.core.arrays import is_array
 from fluxlet.data.collate import is_torch_tensor
+from fluxlet.data.loader import DataLoader
 from fluxlet.data.sources import Source
 from fluxlet.tree.nodes import Parts, split
 
@@ -16,6 +18,8 @@ Arguments = tuple[Any, ...]
 
 # More than `is_array` accepts: an array of text is never traced, but its rows are examples.
 _COLUMNS = (np.ndarray, jax.Array)
+
+_LOADER_PARTS = ("sampler", "batch_sampler", "dataset")
 
 
 class Withheld:
@@ -77,6 +81,8 @@ def check_loader(loader: Any, name: str, passes: int) -> None:
             f"{name} must be an iterable of batches, got the data themselves; "
             "wrap it as data.DataLoader(..., batch_size=32), or put one batch in a list"
         )
+    if _is_indexed_data_set(loader):
+        raise _data_set_error(loader)
     if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
         raise TypeError(f"{name} must be an iterable of batches, got {type(loader).__name__}")
     if passes > 1 and isinstance(loader, Iterator):
@@ -84,3 +90,38 @@ def check_loader(loader: Any, name: str, passes: int) -> None:
             f"{name} is an iterator, which would be empty after the first of {passes} epochs; "
             "pass a list, a DataLoader or an object whose __iter__ starts again"
         )
+
+
+def check_first_batch(loader: Any, batch: Any) -> None:
+    """Raise if `loader` may be a data set, and `batch` has a bare number, as one label is."""
+    names = [kind.__name__ for kind in type(loader).__mro__]
+    if isinstance(loader, Iterable) and not any(name.endswith("Dataset") for name in names):
+        return
+    fields = batch.values() if isinstance(batch, Mapping) else as_arguments(batch)
+    if any(isinstance(x, Number) or getattr(x, "shape", None) == () for x in fields):
+        raise _data_set_error(loader)
+
+
+def set_epoch(loader: Any, epoch: int) -> None:
+    """Tell the epoch to each part of `loader` that shuffles by it, as in PyTorch and `datasets`."""
+    parts = [loader, loader.data] if isinstance(loader, DataLoader) else [loader]
+    for _ in range(2):  # A batch sampler holds a sampler.
+        parts += [getattr(part, name, None) for part in parts for name in _LOADER_PARTS]
+    for part in {id(part): part for part in parts}.values():
+        if callable(tell := getattr(part, "set_epoch", None)):
+            tell(epoch)
+
+
+def _is_indexed_data_set(loader: Any) -> bool:
+    """Whether it is a data set of PyTorch or Hugging Face, other than a stream, which may batch."""
+    kinds = {(kind.__module__.partition(".")[0], kind.__name__) for kind in type(loader).__mro__}
+    is_data_set = not kinds.isdisjoint({("torch", "Dataset"), ("datasets", "Dataset")})
+    return is_data_set and ("torch", "IterableDataset") not in kinds
+
+
+def _data_set_error(loader: Any) -> TypeError:
+    return TypeError(
+        f"expected batches, but this {type(loader).__name__} is a data set, which gives single "
+        "rows. Wrap it as data.DataLoader(dataset, batch_size=32), or a stream in its own "
+        "library's loader. If its items are batches already, pass list(dataset)."
+    )

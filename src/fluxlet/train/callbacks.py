@@ -4,13 +4,16 @@ import csv
 import math
 import os
 import re
+import time
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fluxlet._checks import checked_count
 from fluxlet.core import load_state, state
 from fluxlet.optim.rules.validation import COUNT, NON_NEGATIVE, Range
+from fluxlet.train.history import History
 
 if TYPE_CHECKING:
     from fluxlet.train.trainer import Trainer
@@ -45,7 +48,10 @@ class Callback:
         """Called after each step, with that batch's metrics."""
 
     def on_epoch(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
-        """Called after each epoch, with its means and, under `val_` names, the validation's."""
+        """Called after each epoch, with its means and, under `val_` names, the validation's.
+
+        A number that it sets in `metrics` goes to the later callbacks and into the history.
+        """
 
     def on_resume(self, trainer: "Trainer") -> None:
         """Called when `fit` takes up a run from its checkpoint, after `load_state_dict`."""
@@ -60,6 +66,9 @@ class Callback:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take up what `state_dict` gave. By default, each entry becomes an attribute."""
         vars(self).update(state)
+
+    def _on_last_epoch(self, trainer: "Trainer") -> None:
+        """Called when all of a call's epochs are done and saved, in this run or an earlier one."""
 
 
 class _Plateau(Callback):
@@ -140,7 +149,8 @@ class EarlyStopping(_Plateau):
         min_delta: An improvement counts only if it is larger than this.
         mode: `"min"` or `"max"`. It is needed unless the name has a word that tells, such as
             loss, error, mse, accuracy, auc, f1 or score.
-        restore_best: On stopping, put back the model's state from the best epoch.
+        restore_best: On stopping, or when the epochs run out, put back the model's state from
+            the best epoch.
     """
 
     def __init__(
@@ -171,9 +181,16 @@ class EarlyStopping(_Plateau):
         if self.restore_best:
             self.best_state = dict(state(trainer.model))
 
-    def _on_plateau(self, trainer: "Trainer") -> None:
+    def _on_last_epoch(self, trainer: "Trainer") -> None:
+        if self._watched is None or self._watched() is trainer:
+            self._restore_best(trainer)
+
+    def _restore_best(self, trainer: "Trainer") -> None:
         if self.best_state:
             load_state(trainer.model, self.best_state)
+
+    def _on_plateau(self, trainer: "Trainer") -> None:
+        self._restore_best(trainer)
         self.stopped_at = trainer.steps
         trainer.stop()
 
@@ -209,19 +226,29 @@ class CSVLogger(Callback):
     The file is replaced whole, so a resumed run neither repeats nor loses a row.
     """
 
+    _written: Sequence[dict[str, float]] = ()
+
     def __init__(self, path: str | os.PathLike) -> None:
         self.path = Path(path).expanduser()
 
     def on_epoch(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
+        self._write(trainer, list(trainer.history))
+
+    def on_end(self, trainer: "Trainer") -> None:
+        if list(self._written) != (finished := list(trainer.history)[: len(self._written)]):
+            self._write(trainer, finished)  # A later callback has added to the last epoch.
+
+    def _write(self, trainer: "Trainer", rows: list[dict[str, float]]) -> None:
+        self._written = rows
         if not trainer.is_main:
             return
-        names = trainer.history.keys()
+        names = History(rows).keys()
         self.path.parent.mkdir(parents=True, exist_ok=True)
         partial = self.path.with_name(self.path.name + ".partial")
         with partial.open("w", newline="", encoding="utf-8") as file:
             writer = csv.writer(file)
             writer.writerow(["epoch", *map(_as_text, names)])
-            for epoch, row in enumerate(trainer.history, 1):
+            for epoch, row in enumerate(rows, 1):
                 writer.writerow([epoch, *(row.get(name, "") for name in names)])
         partial.replace(self.path)
 
@@ -262,8 +289,10 @@ class TensorBoard(Callback):
             self._writer = None
 
     def _write(self, trainer: "Trainer", prefix: str, metrics: dict[str, float]) -> Any:
-        writer = self._writer or self._open(self.directory, write_to_disk=trainer.is_main)
-        self._writer = writer
+        # A file's name has only the second of its opening, and the next would replace it.
+        self._writer = writer = self._writer or self._open(
+            self.directory, write_to_disk=trainer.is_main, filename_suffix=f".{time.time_ns()}"
+        )
         for name, value in metrics.items():
             writer.add_scalar(f"{prefix}/{name}", value, trainer.steps)
         return writer

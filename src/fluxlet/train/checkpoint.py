@@ -1,7 +1,8 @@
 """A Trainer's checkpoint: the model as `fl.save` writes it, with all else that a run needs."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
@@ -54,15 +55,12 @@ def load_trainer(path: FilePath, step: Step, parse: Callable[[Record], T]) -> T:
     with open_checkpoint(path) as file:
         record, buffers = _record(file, path), _buffers(step)
         fill_model = file.prepare(step.model)
-        try:
+        with _naming(path):
             optimizer = _prepare_optimizer(step, file)
-            _check_arrays(file.arrays, buffers, _prefixed(optimizer.shapes))
             states = [(name, _decoded(state, file)) for name, state in record["callbacks"]]
             progress = parse(record | {"callbacks": states})
-        except ValueError as error:
-            raise ValueError(f"{os.fspath(path)} does not fit this Trainer: {error}") from None
-        step.forget_count()
         with atomic():
+            step.forget_count()
             load_flags(step.model, record["flags"])
             fill_model()
             for name, buffer in buffers.items():
@@ -73,9 +71,36 @@ def load_trainer(path: FilePath, step: Step, parse: Callable[[Record], T]) -> T:
     return progress
 
 
+def check_replaceable(path: FilePath, step: Step) -> None:
+    """Raise unless the file at `path` is an earlier state of the run that `step` belongs to."""
+    try:
+        with open_checkpoint(path) as file:
+            file.prepare(step.model)
+            with _naming(path):
+                _prepare_optimizer(step, file)
+            # A run keeps the seed of its random stream for life, and a load takes it over.
+            if not np.array_equal(file.read("random")[:-1], np.asarray(step.stream.value)[:-1]):
+                raise ValueError("It began with another seed, or another Trainer.")
+    except ValueError as error:
+        raise ValueError(
+            f"{os.fspath(path)} holds another run, which fit would replace. Delete it, or choose "
+            f"another checkpoint path.\n{error}"
+        ) from None
+
+
+@contextmanager
+def _naming(path: FilePath) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{os.fspath(path)} does not fit this Trainer: {error}") from None
+
+
 def _prepare_optimizer(step: Step, file: Any) -> PreparedLoad:
     shapes = {name.removeprefix(_OPTIMIZER): entry.shape for name, entry in file.arrays.items()}
-    return prepare_load(step.pipeline, file.record["optimizer"], shapes)
+    optimizer = prepare_load(step.pipeline, file.record["optimizer"], shapes)
+    _check_arrays(file.arrays, _buffers(step), _prefixed(optimizer.shapes))
+    return optimizer
 
 
 def _prefixed(named: Mapping[str, T]) -> dict[str, T]:

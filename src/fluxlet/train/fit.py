@@ -1,29 +1,40 @@
 """The loop of `Trainer.fit`: epochs, steps, and what happens between them."""
 
 import warnings
-from collections.abc import Sized
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Sized
+from contextlib import ExitStack, closing, nullcontext
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
+from fluxlet.core import signals
 from fluxlet.train.batch_arguments import Arguments
 from fluxlet.train.callbacks import Callback
+from fluxlet.train.claim import claimed
 from fluxlet.train.fit_arguments import FitArguments
+from fluxlet.train.parallel.single_device import Batches
 from fluxlet.train.progress import ProgressBar, as_floats
 from fluxlet.train.resume import Resumer
 from fluxlet.train.step import Step
+from fluxlet.train.termination import Termination
 
 if TYPE_CHECKING:
     from fluxlet.train.trainer import Trainer
 
+Listener = Callable[["Trainer", dict[str, float]], None]
+
 
 class Fit:
-    """One call of `fit`. It saves and evaluates through `trainer`, which a user may subclass."""
+    """One call of `fit`. It saves and evaluates through `trainer`, which a user may subclass.
+
+    Signals' handlers run only while it waits for a batch or validates. At those times the weights,
+    the journal and the callbacks agree, so a handler may save, raise or exit.
+    """
 
     def __init__(
         self, trainer: "Trainer", step: Step, resumer: Resumer, call: FitArguments
     ) -> None:
         self.trainer, self.step, self.resumer, self.call = trainer, step, resumer, call
-        self.stopped = False
+        self.stopped, self.termination = False, Termination(step.strategy)
         # Metrics on the host cost a wait for the step, so only those who ask get them.
         self.listeners = [c for c in call.callbacks if _listens_to_steps(c)]
 
@@ -31,16 +42,37 @@ class Fit:
         """Take up the checkpoint if there is one, and train the epochs that are left."""
         for loader in (self.call.validation, self.call.loader):
             self.step.strategy.align(loader)
-        epochs = self.resumer.catch_up(self.trainer, self.call)
-        if self._is_over(epochs):
-            return
-        with ExitStack() as stack:
-            for callback in reversed(list(self.call.callbacks)):
-                stack.callback(callback.on_end, self.trainer)
-            with self.resumer.training(self.call, epochs.start) as journal:
-                while not self._is_over(epochs):
-                    self._epoch(f"epoch {journal.spent - epochs.start + 1}/{self.call.epochs}")
-                    self._save()
+        sigterm = self.termination.handled() if self.call.checkpoint else nullcontext()
+        with sigterm, signals.held, ExitStack() as stack:
+            if self.call.checkpoint:
+                stack.enter_context(claimed(self.call.checkpoint, self.step.strategy))
+            epochs = self.resumer.catch_up(self.trainer, self.call)
+            if not self._is_over(epochs):
+                self._begin(stack, epochs.start)
+            while not self._is_over(epochs):
+                number = self.resumer.journal.spent - epochs.start + 1
+                self._epoch(f"epoch {number}/{self.call.epochs}")
+                self.termination.poll()
+                self._save()
+            if epochs and self.resumer.journal.spent >= epochs.stop:
+                for callback in self.call.callbacks:
+                    callback._on_last_epoch(self.trainer)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"termination": None}  # A callback may copy the Trainer.
+
+    def _begin(self, stack: ExitStack, first_epoch: int) -> None:
+        """Start training, and leave all that must follow it to `stack`."""
+
+        def wind_up() -> None:
+            with stack:
+                self._save()
+
+        for callback in reversed(list(self.call.callbacks)):
+            stack.callback(callback.on_end, self.trainer)
+        stack.enter_context(self.resumer.training(self.call, first_epoch))
+        if self.call.checkpoint:
+            stack.enter_context(self.termination.armed(wind_up))
 
     def _is_over(self, epochs: range) -> bool:
         return self.stopped or self.resumer.journal.spent >= epochs.stop
@@ -49,12 +81,21 @@ class Fit:
         before = self.step.guard.counts()
         metrics = self._measured_pass(title)
         if skipped := self.step.guard.check().faults - before.faults:
-            message = f"{title}: skipped {skipped} steps whose loss or gradient was not finite"
+            message = (
+                f"{title}: skipped {skipped} steps whose loss, gradient or Buffers were not finite"
+            )
             warnings.warn(message, RuntimeWarning, stacklevel=4)
         if metrics is not None:
             self.resumer.journal.finish_epoch(metrics)
-            for callback in self.call.callbacks:
-                callback.on_epoch(self.trainer, dict(metrics))
+            self._tell([c.on_epoch for c in self.call.callbacks], self.resumer.journal.rows[-1])
+
+    def _tell(self, methods: list[Listener], metrics: dict[str, float]) -> None:
+        """Call each of `methods`, and put the numbers that it sets into `metrics` for the next."""
+        with signals.finishing:
+            for method in methods:
+                method(self.trainer, own := dict(metrics))
+                if own.keys() != metrics.keys() or any(own[k] is not metrics[k] for k in own):
+                    metrics |= _numbers_in(own)
 
     def _measured_pass(self, title: str) -> dict[str, float] | None:
         """Train on the rest of an epoch, and validate. No metrics if it was stopped part-way."""
@@ -73,7 +114,8 @@ class Fit:
         """Train on the rest of an epoch; False if it was stopped part-way."""
         journal = self.resumer.journal
         with closing(self.resumer.rest_of_epoch(self.call.loader)) as batches:
-            for size, batch in batches:
+            while (fetched := _next(batches)) is not None:
+                size, batch = fetched
                 metrics = self._step(batch)
                 journal.means.add(metrics, size)
                 bar.advance(size)
@@ -88,14 +130,15 @@ class Fit:
         try:
             loss, metrics = self.step.run(batch)
         finally:
-            # Ctrl-C waits for a step to finish, so one that raised may still have been made.
+            # A step that raised, as for a second Ctrl-C, may still have been made.
             self.resumer.journal.batches += self.step.count - before
         return {"loss": loss} | metrics
 
     def _between_steps(self, metrics: dict[str, Any], ends_epoch: bool) -> bool:
         """All that needs the weights and the journal to agree; False to leave the epoch here."""
-        for callback in self.listeners:
-            callback.on_step(self.trainer, as_floats(metrics))
+        if self.listeners:
+            self._tell([c.on_step for c in self.listeners], as_floats(metrics))
+        self.termination.after_step()
         if self.stopped and not ends_epoch:
             return False
         if self.call.checkpoint_every and self.step.count % self.call.checkpoint_every == 0:
@@ -103,13 +146,35 @@ class Fit:
         return True
 
     def _validate(self) -> dict[str, float]:
-        validation = self.call.validation
-        metrics = {} if validation is None else self.trainer.evaluate(validation)
+        if (validation := self.call.validation) is None:
+            return {}
+        with self.resumer.validating(validation), signals.window:
+            metrics = self.trainer.evaluate(validation)
         return {f"val_{name}": value for name, value in metrics.items()}
 
     def _save(self) -> None:
         if self.call.checkpoint is not None:
             self.trainer.save(self.call.checkpoint)
+
+
+def _next(batches: Batches) -> tuple[int, Arguments] | None:
+    with signals.window:
+        return next(batches, None)
+
+
+def _numbers_in(metrics: dict[Any, Any]) -> dict[str, float]:
+    numbers = {}
+    for name, value in metrics.items():
+        is_scalar = isinstance(value, Real) or getattr(value, "shape", None) == ()
+        if is_scalar and isinstance(name, str):
+            numbers[name] = float(value)
+        else:
+            warnings.warn(
+                f"A callback set {name!r} to a {type(value).__name__}, which is dropped. "
+                "Give metrics only numbers, under names, and keep anything else on the callback.",
+                stacklevel=1,
+            )
+    return numbers
 
 
 def _listens_to_steps(callback: Callback) -> bool:

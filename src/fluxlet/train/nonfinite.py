@@ -1,4 +1,4 @@
-"""Noticing and counting the steps whose loss or gradient is not finite."""
+"""Noticing and counting the steps whose loss, gradient or new statistics are not finite."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,6 +8,9 @@ import numpy as np
 from jax import Array
 
 from fluxlet.core import Buffer, Param, as_array
+from fluxlet.core.arrays import is_inexact
+from fluxlet.core.handles.frames import Cell
+from fluxlet.core.types import Contents
 from fluxlet.ops.kernels.norms import norms
 
 PATIENCE = 50
@@ -23,7 +26,10 @@ class Counts(NamedTuple):
     """Those of `skipped` that only found the loss scale too high, which is routine."""
     in_a_row: Any
     culprit: Any
-    """The first Param with a non-finite gradient when the latest run of skips began."""
+    """The first Param with a non-finite gradient when the latest run of skips began.
+
+    The number of Params stands for the loss, and one more for a Buffer.
+    """
 
     @property
     def faults(self) -> int:
@@ -38,20 +44,30 @@ class Guard:
         self.owned, self.scales_loss = owned, scales_loss
         self.counters = Buffer(np.zeros(len(Counts._fields), np.int32))
 
-    def judge(self, loss: Array, gradients: Mapping[int, Array], replicated: bool) -> Array:
-        """Inside the step: whether `loss` and `gradients` are all finite. Counts the step."""
+    def judge(
+        self,
+        loss: Array,
+        gradients: Mapping[int, Array],
+        writes: Mapping[Cell, Contents],
+        replicated: bool,
+    ) -> Array:
+        """Inside the step: whether `loss`, `gradients` and `writes` are finite. Counts the step."""
         nobody = np.int32(len(self.owned))
         first_bad: Any = nobody
         if gradients:
             sizes = norms(list(gradients.values()), replicated=replicated)
             positions = np.array(list(gradients), np.int32)
             first_bad = jnp.min(jnp.where(jnp.isfinite(sizes), nobody, positions))
+        overflowed = (first_bad < nobody) & jnp.isfinite(loss) & self.scales_loss
+        if spoilt := _spoilt_buffers(writes):
+            only_buffers = jnp.stack(spoilt).any() & jnp.isfinite(loss) & (first_bad == nobody)
+            first_bad = jnp.where(only_buffers, nobody + 1, first_bad)
         finite = jnp.isfinite(loss) & (first_bad == nobody)
         old = Counts(*jnp.unstack(as_array(self.counters)))
         new = Counts(
             steps=old.steps + 1,
             skipped=old.skipped + ~finite,
-            overflows=old.overflows + (~finite & jnp.isfinite(loss) & self.scales_loss),
+            overflows=old.overflows + overflowed,
             in_a_row=jnp.where(finite, 0, old.in_a_row + 1),
             culprit=jnp.where(old.in_a_row == 0, first_bad, old.culprit),
         )
@@ -78,4 +94,15 @@ class Guard:
                 return f"the value of {path or 'the Param'} is not finite"
         if culprit == len(self.owned):
             return "the loss was not finite, though every gradient was"
+        if culprit > len(self.owned):
+            return "a Buffer, such as a running variance, would have become NaN or infinite"
         return f"the first non-finite gradient was that of {self.owned[culprit][0] or 'the Param'}"
+
+
+def _spoilt_buffers(writes: Mapping[Cell, Contents]) -> list[Array]:
+    """Whether each write spoils a finite number. A running minimum may begin as infinity."""
+    return [
+        (jnp.isfinite(as_array(cell)) & ~jnp.isfinite(new)).any()
+        for cell, new in writes.items()
+        if isinstance(cell, Buffer) and new is not None and is_inexact(cell)
+    ]

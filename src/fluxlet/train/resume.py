@@ -10,18 +10,29 @@ import os
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from fluxlet.core import signals
 from fluxlet.data.loader import DataLoader, LoaderState, between_epochs
 from fluxlet.io.atomic_write import FilePath
+from fluxlet.optim.engine.checkpoint import Settings, settings
+from fluxlet.train.batch_arguments import set_epoch
 from fluxlet.train.callbacks import Callback
-from fluxlet.train.checkpoint import Record, full_path, load_trainer, save_trainer, steps_in
+from fluxlet.train.checkpoint import (
+    Record,
+    check_replaceable,
+    full_path,
+    load_trainer,
+    save_trainer,
+    steps_in,
+)
 from fluxlet.train.fit_arguments import FitArguments
 from fluxlet.train.history import History
 from fluxlet.train.parallel.single_device import Batches
 from fluxlet.train.progress import Means
+from fluxlet.train.rewind import Rewind
 from fluxlet.train.step import Step
 
 if TYPE_CHECKING:
@@ -63,7 +74,7 @@ class Journal:
     means: Means = field(default_factory=lambda: Means(finite_only=True))
     """Their metrics."""
     calls: list[dict[str, Any]] = field(default_factory=list)
-    """For each call, its `first` epoch and where its training and validation `loaders` are."""
+    """For each call, its `first` epoch, its `settings` then, and where its `loaders` are."""
     callback_states: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
     """The class name and state of each of the latest call's callbacks."""
 
@@ -91,8 +102,9 @@ class Journal:
         return History([*self.rows, *unfinished])
 
     def is_past(self, epoch: int) -> bool:
-        """Whether any work is recorded beyond the first `epoch` epochs."""
-        return (self.spent, self.batches) > (epoch, 0)
+        """Whether any work, or the start of a call, is recorded beyond the first `epoch` epochs."""
+        has_begun = bool(self.calls) and self.calls[-1]["first"] >= epoch
+        return has_begun or (self.spent, self.batches) > (epoch, 0)
 
     def finish_epoch(self, metrics: Mapping[str, float]) -> None:
         """Close the current epoch, with `metrics` as its row."""
@@ -105,19 +117,14 @@ class Journal:
             self.finish_epoch(self.means.result())
             self.spent -= 1
 
-    def note(self, call: FitArguments, epoch: int) -> None:
-        """Take down where the callbacks and the two loaders of `call`, the latest, are.
+    def note(self, loaders: list[LoaderState | None], callbacks: Iterable[Callback]) -> None:
+        """Take down where the latest call's training and validation loaders and callbacks are."""
+        self.calls[-1]["loaders"] = loaders
+        self.callback_states = [(type(c).__name__, c.state_dict()) for c in callbacks]
 
-        `epoch` is the training loader's number for the pass under way.
-        """
-        loaders = call.loader, call.validation
-        states = [it.state_dict() if isinstance(it, DataLoader) else None for it in loaders]
-        training, validation = (state and between_epochs(state) for state in states)
-        if training and self.batches:
-            # Our own count, since a batch that was handed out may never have been trained on.
-            training |= {"epoch": epoch, "batch": self.batches}
-        self.calls[-1]["loaders"] = [training, validation]
-        self.callback_states = [(type(c).__name__, c.state_dict()) for c in call.callbacks]
+    def settings_at(self, epoch: int) -> Settings | None:
+        """Those with which the call that began at `epoch` was first made, if they are recorded."""
+        return next((call.get("settings") for call in self.calls if call["first"] == epoch), None)
 
     def restore_callbacks(self, callbacks: Iterable[Callback]) -> None:
         """Give each of `callbacks` the state of the next unclaimed one of its class."""
@@ -130,6 +137,9 @@ class Journal:
 
 class Resumer:
     """Owns a Trainer's journal and `State`, and saves and loads it."""
+
+    _pass_epoch: int | None = None  # While TRAINING: the epoch whose pass was the last to begin.
+    _validation: Rewind | None = None  # During a validation: the state before it.
 
     def __init__(self, step: Step) -> None:
         self.journal = Journal()
@@ -162,17 +172,19 @@ class Resumer:
 
     def save(self, path: FilePath) -> None:
         """Write the Trainer to `path`."""
-        if self._call is not None:
-            self.journal.note(self._call, self._pass_number)
-        save_trainer(path, self._step, self.journal.record())
-        self._written.add(full_path(path))
+        with signals.held, self._validation.undone() if self._validation else nullcontext():
+            if self._call is not None:
+                self._note(self._call)
+            save_trainer(path, self._step, self.journal.record())
+            self._written.add(full_path(path))
 
     def load(self, path: FilePath) -> None:
         """Read the Trainer from `path`, or raise and change nothing."""
         if self._state is State.TRAINING:
             raise RuntimeError("a callback cannot load a Trainer; fl.load restores the model alone")
-        self.journal = load_trainer(path, self._step, Journal.from_record)
-        self._state, self._asked = State.LOADED, self.journal.spent
+        with signals.held:
+            self.journal = load_trainer(path, self._step, Journal.from_record)
+            self._state, self._asked = State.LOADED, self.journal.spent
 
     def catch_up(self, trainer: "Trainer", call: FitArguments) -> range:
         """Take up any work of `call` that is already done, and return the numbers of its epochs."""
@@ -180,7 +192,10 @@ class Resumer:
         if self._state is State.REPLAYING and not self.journal.is_past(epochs.start):
             self._state = State.IDLE
         if call.checkpoint is not None and self._is_ahead(call.checkpoint):
+            script = None if self._state is State.REPLAYING else settings(self._step.pipeline)
             self._replay(trainer, call.checkpoint)
+            if script and trainer.is_main:
+                self._warn_of_replaced(script, epochs.start)
             if trainer.is_main:
                 where = f"step {trainer.steps:,}, after {len(self.journal.rows)} epochs"
                 print(f"Resuming from {call.checkpoint}: {where}", file=sys.stderr)
@@ -196,25 +211,67 @@ class Resumer:
         return epochs
 
     @contextmanager
-    def training(self, call: FitArguments, first_epoch: int) -> Iterator[Journal]:
+    def training(self, call: FitArguments, first_epoch: int) -> Iterator[None]:
         """The block in which `call` trains, and keeps the journal up to date."""
-        self.journal.calls.append({"first": first_epoch})
-        self._state, self._call, self._pass_number = State.TRAINING, call, 0
+        self.journal.calls.append({"first": first_epoch, "settings": settings(self._step.pipeline)})
+        self._state, self._call, self._pass_epoch = State.TRAINING, call, None
         try:
-            yield self.journal
+            yield
         except BaseException:
             self._asked = self.journal.spent  # Unlike a stop, a failure gives up no epochs.
             raise
         finally:
             self._state, self._call = State.IDLE, None
-            self.journal.note(call, self._pass_number)
+            self._note(call)
+            self._validation = None
+
+    @contextmanager
+    def validating(self, loader: Iterable[Any]) -> Iterator[None]:
+        """A block that a save or a failure treats as not begun, since a resumed run repeats it."""
+        self._validation = before = Rewind(self._step, _position(loader))
+        try:
+            yield
+        except BaseException:
+            before.undo()
+            raise
+        self._validation = None
 
     def rest_of_epoch(self, loader: Iterable[Any]) -> Batches:
         """The batches of the current epoch that have not been trained on."""
         done = self.journal.batches
         if isinstance(loader, DataLoader):
             self._pass_number = loader.state_dict()["epoch" if done else "epochs_begun"]
+        self._pass_epoch = self.journal.spent
+        set_epoch(loader, self.journal.spent)
         return self._step.strategy.batches(loader, done)
+
+    def _note(self, call: FitArguments) -> None:
+        training, done = _position(call.loader), self.journal.batches
+        # Our own count, since a batch that was handed out may never have been trained on.
+        if training and done:
+            training |= {"epoch": self._pass_number, "batch": done}
+        elif training and self._pass_epoch == self.journal.spent:
+            training |= {"epoch": self._pass_number, "epochs_begun": self._pass_number}
+        validation = self._validation.position if self._validation else _position(call.validation)
+        self.journal.note([training, validation], call.callbacks)
+
+    def _warn_of_replaced(self, script: Settings, first_epoch: int) -> None:
+        """Warn of settings that the file neither began with nor has come to."""
+        now, first = settings(self._step.pipeline), self.journal.settings_at(first_epoch)
+        if first is None and (len(self.journal.calls) > 1 or self.journal.callback_states):
+            return  # The run itself may have changed them.
+        changes = "".join(
+            f"\n  {name} is {text} in the script, but {now[name]} in the file"
+            for name, text in script.items()
+            if text not in (now[name], (first or now).get(name))
+        )
+        if changes:
+            warnings.warn(
+                f"The run goes on with the settings in {self._source}:{changes}\nTo apply the "
+                "script's, call trainer.load(path) and trainer.optimizer.adjust(...), and then fit "
+                "the epochs that are left. To silence this, write the file's in the script.",
+                stacklevel=5,
+            )
 
     def _is_ahead(self, path: FilePath) -> bool:
         if path in self._written:
@@ -223,7 +280,9 @@ class Resumer:
         if not self._step.strategy.agree(os.path.exists(path), question):
             return False
         is_new = self._step.count == 0 and self._asked == 0 and self._state is State.IDLE
-        return steps_in(path) > self._step.count or is_new
+        if not (is_ahead := steps_in(path) > self._step.count or is_new):
+            check_replaceable(path, self._step)
+        return is_ahead
 
     def _replay(self, trainer: "Trainer", path: FilePath) -> None:
         asked = self._asked
@@ -253,6 +312,10 @@ class Resumer:
             raise ValueError(f"{self._source} stops mid-epoch. {fault}")
         warnings.warn(f"{fault} Starting a new epoch instead.", stacklevel=6)
         self.journal.abandon_epoch()
+
+
+def _position(loader: object) -> LoaderState | None:
+    return between_epochs(loader.state_dict()) if isinstance(loader, DataLoader) else None
 
 
 def _restore_position(loader: object, state: LoaderState | None) -> str | None:

@@ -32,6 +32,7 @@ from fluxlet.train.parallel.single_device import Strategy
 from fluxlet.train.unread_text import BatchJit
 
 _PRECISIONS = {None: None, "bf16": jnp.bfloat16, "f16": jnp.float16}
+_STEPPING = -1
 
 
 def compute_dtype(precision: Any) -> Any:
@@ -62,7 +63,7 @@ class Step:
         """The training steps so far. It is kept on the host too, so that asking does not wait."""
         if self._count is None:
             self._count = self.guard.counts().steps
-        return self._count
+        return self.guard.counts().steps if self._count == _STEPPING else self._count
 
     def forget_count(self) -> None:
         """To call before the counters on the device are replaced."""
@@ -75,10 +76,12 @@ class Step:
                 "Trainer.step compiles itself, and cannot run inside a transform; for a step of "
                 "your own under fl.jit or fl.scan, use optim.setup and fl.gradient"
             )
-        count = self._count if self._count is not None else self.count
-        self._count = None  # In case Ctrl-C comes between the step and our count of it.
+        if (count := self._count) is None or count == _STEPPING:
+            count = self.count
+        # A signal's handler may run just before the step or just after, and raise, step or load.
+        self._count = _STEPPING
         outcome = self.strategy.call(self.train, *batch)
-        self._count = count + 1
+        self._count = count + 1 if self._count == _STEPPING else None
         if count % PATIENCE == PATIENCE - 1:
             self.guard.check()
         return outcome
@@ -101,8 +104,11 @@ class Step:
     def _compile(self) -> None:
         # Jit keeps all the digits of a NumPy batch only if it sees a float64 Param before tracing.
         wide = tuple(filter(is_wide, self.pipeline.params))
-        self.train = BatchJit(partial(self._train, wide), name="Trainer.step")
-        self.evaluate = BatchJit(partial(self._evaluate, wide), name="Trainer.evaluate")
+        # Programs that referred back to us would keep the model until the cycle collector ran.
+        parts = Step.__new__(Step)
+        vars(parts).update(self.__getstate__())
+        self.train = BatchJit(partial(parts._train, wide), name="Trainer.step")
+        self.evaluate = BatchJit(partial(parts._evaluate, wide), name="Trainer.evaluate")
 
     def _train(self, _wide: Any, /, *batch: Any) -> Outcome:
         self._prepare()
@@ -122,7 +128,7 @@ class Step:
                 continue  # As after fl.backward: no decay or momentum for an unused layer.
             gradient = self.strategy.scatter(gradient, param).astype(working_dtype(param))
             gradients[i] = gradient if factor is None else gradient / factor
-        finite = self.guard.judge(loss, gradients, self.pipeline.replicated)
+        finite = self.guard.judge(loss, gradients, writes.written, self.pipeline.replicated)
         writes.commit(where=finite)
         self.pipeline.update(gradients, where=finite, examples=size)
         if self.scale:

@@ -82,7 +82,7 @@ class Trainer:
 
     @property
     def skipped(self) -> int:
-        """The steps that changed nothing, because their loss or a gradient was not finite."""
+        """The steps that changed nothing, because a loss, gradient or Buffer was not finite."""
         return self._step.guard.counts().skipped
 
     @property
@@ -109,9 +109,9 @@ class Trainer:
     def step(self, *batch: Any) -> jax.Array:
         """Train on one batch, and return its loss. On a GPU it does not wait for the result.
 
-        A step whose loss or gradient is not finite changes no weight, moment or statistic, and is
-        counted in `skipped`. A run of 50 to 100 of them raises `FloatingPointError`.
-        Across several processes, each passes its own part of the batch.
+        A step whose loss or gradient is not finite, or that would make a Buffer so, changes no
+        weight, moment or statistic, and is counted in `skipped`. A run of 50 to 100 of them raises
+        `FloatingPointError`. Across several processes, each passes its own part of the batch.
         """
         for argument in batch:
             if type(argument) not in _DEVICE_TYPES and not _is_on_device(argument):
@@ -141,8 +141,9 @@ class Trainer:
             epochs: The number of passes.
             validation: Batches to `evaluate` after each epoch, as `val_loss` and so on.
             callbacks: Objects of `fl.callbacks.Callback`.
-            checkpoint: A file to save to after each epoch. A new Trainer that finds it loads it and
-                skips the work that it records, so running a script again finishes it.
+            checkpoint: A file to save to after each epoch, and on SIGTERM. A new Trainer that finds
+                it loads it and skips the work that it records, so running a script again finishes
+                it.
             checkpoint_every: Also save whenever `steps` is a multiple of this.
             progress: Show a bar with the mean metrics and the samples trained each second.
         """

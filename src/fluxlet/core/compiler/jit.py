@@ -13,7 +13,7 @@ from fluxlet.core.compiler.program import STALE, Binding, Platforms, Program, pr
 from fluxlet.core.compiler.program_cache import CallKey, Forms, ProgramCache, Tokens, tick
 from fluxlet.core.compiler.recompile_reason import reason
 from fluxlet.core.compiler.trace_checks import refuse_new_leaks, refuse_old_leaks, warn_of_unwatched
-from fluxlet.core.handles import frames
+from fluxlet.core.handles import frames, signals
 from fluxlet.core.handles.frames import Cell, current_frame
 from fluxlet.core.handles.handle import Handle
 from fluxlet.core.handles.param import Param
@@ -102,8 +102,9 @@ class Jit(Transformed):
         return self._find(request).run_nested(request.arrays)
 
     def _rebind(self, key: CallKey, request: "_Request", arrays: list[Operand]) -> Tree:
-        binding = self._find(request)
-        binding.program.compile(binding.cells, arrays)
+        with signals.tracing:
+            binding = self._find(request)
+            binding.program.compile(binding.cells, arrays)
         if binding.reusable:
             self._cache.bind(key, binding, request.modules)
         return binding.run(arrays)

@@ -11,7 +11,7 @@ from fluxlet._jax_internals import nans_are_debugged
 from fluxlet.core.arrays import array_signature, placement, private_copy, unrounded, x64_if
 from fluxlet.core.handles import frames
 from fluxlet.core.handles.frames import Cell, Revision
-from fluxlet.core.handles.locking import LOCK, atomic
+from fluxlet.core.handles.locking import ATOMIC, LOCK
 from fluxlet.core.handles.random import PROCESS_STREAM
 from fluxlet.core.model.module import Module
 from fluxlet.core.tracing.dependencies import Watch
@@ -168,7 +168,7 @@ class Binding:
         program = self.program
         if program.pure.has_effects:
             return self._run_with_callbacks(arguments)
-        with atomic() if self._stored else LOCK:
+        with ATOMIC if self._stored else LOCK:
             if self._revision != Revision.number and not self._still_fits():
                 return STALE
             donated = [_reclaimed(cell) if cell._lent else cell._array for cell in self._donated]

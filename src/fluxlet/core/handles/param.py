@@ -2,7 +2,7 @@
 
 import copy
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import TYPE_CHECKING, Self
 
 import jax
@@ -198,7 +198,7 @@ class Buffer(Handle):
     ```
     """
 
-    __slots__ = ("full_precision",)
+    __slots__ = ("_load_check", "full_precision")
 
     def __init__(self, array: ArrayLike, *, full_precision: bool = False) -> None:
         super().__init__(array)
@@ -221,3 +221,14 @@ def mirror(param: Param, buffer: Buffer) -> None:
     with LOCK:
         param._mirrors = (*map(weakref.ref, param._followers()), weakref.ref(buffer))
         Revision.advance()
+
+
+def check_loads(buffer: Buffer, fault_in: Callable[[np.ndarray], str | None]) -> None:
+    """Make `fl.load` and `fl.load_state` refuse a value for `buffer` that has a fault."""
+    buffer._load_check = fault_in  # type: ignore[attr-defined]
+
+
+def load_fault(handle: Handle, read: Callable[[], ArrayLike]) -> str | None:
+    """Why `handle` refuses to be loaded with what `read` gives, if it does."""
+    fault_in = getattr(handle, "_load_check", None)
+    return fault_in(np.asarray(read())) if fault_in else None

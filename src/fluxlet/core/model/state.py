@@ -1,5 +1,6 @@
 """A tree's Params, Buffers and random state, by path."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from fluxlet.core.handles.handle import Handle, assign, can_hold
 from fluxlet.core.handles.locking import LOCK
+from fluxlet.core.handles.param import load_fault
 from fluxlet.core.handles.random import STREAM, RandomStream
 from fluxlet.core.model.paths import Names
 from fluxlet.core.types import ArrayLike, Shaped
@@ -47,8 +49,10 @@ def load_state(tree: TreeT, mapping: Mapping[str, ArrayLike], strict: bool = Tru
         match.missing, match.extra = [], []
     if problems := match.problems():
         raise ValueError(f"The state does not fit the model:\n{problems}")
-    for names in match.found.values():
+    for handle, names in match.found.items():
         _check_tie(names, arrays)
+        if fault := load_fault(handle, functools.partial(arrays.__getitem__, name := names[0][0])):
+            raise ValueError(f"The state does not fit: {name} {fault}")
     assign({names[0][1]: arrays[names[0][0]] for names in match.found.values()})
     return tree
 

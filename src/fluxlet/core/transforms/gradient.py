@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from fluxlet.core.arrays import as_array, is_array, is_floating_array, is_wide, x64_if
-from fluxlet.core.handles import frames
+from fluxlet.core.handles import frames, signals
 from fluxlet.core.handles.frames import Cell, Frame
 from fluxlet.core.handles.handle import Handle
 from fluxlet.core.handles.locking import LOCK
@@ -108,7 +108,7 @@ class _GradientFrame(Frame):
             return value, (arrays, list(self.written.values()))
 
         run = functools.partial(self.run, evaluate)
-        with refusing_leaks():
+        with signals.tracing, refusing_leaks():
             value, pull_back, (arrays, written) = jax.vjp(run, point, has_aux=True)
         # Some of JAX's backward rules narrow their constants unless x64 is on.
         with x64_if(any(map(is_wide, (value, *point)))):

@@ -8,6 +8,7 @@ from fluxlet.optim.engine.state import Slot
 from fluxlet.optim.rules.base import Rule
 
 Description = Sequence[Mapping[str, Any]]
+Settings = dict[str, str]
 Shapes = Mapping[str, tuple[int, ...]]
 
 
@@ -34,6 +35,16 @@ def describe(pipeline: Pipeline) -> Description:
         }
         for stage in pipeline.stages
     ]
+
+
+def settings(pipeline: Pipeline) -> Settings:
+    """Every hyperparameter and schedule as text, under a title such as `Adam's lr`."""
+    rules = [type(stage.rule).__name__ for stage in pipeline.stages]
+    return {
+        f"{rule}'s {name}" + f" (rule {number})" * (rules.count(rule) > 1): text
+        for number, (rule, stage) in enumerate(zip(rules, pipeline.stages, strict=True))
+        for name, text in stage.hyperparameters.texts().items()
+    }
 
 
 def prepare_load(pipeline: Pipeline, saved: Description, saved_shapes: Shapes) -> PreparedLoad:

@@ -15,8 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fluxlet.core import Buffer, as_array, depends_on
-from fluxlet.optim.engine.schedule_checkpoint import Missing, from_record, functions_in, to_record
+from fluxlet.core import Buffer, as_array, check_loads, depends_on
+from fluxlet.optim.engine.schedule_checkpoint import (
+    Missing,
+    as_text,
+    from_record,
+    functions_in,
+    to_record,
+)
 from fluxlet.optim.rules.base import Rule, numeric_fields, whole_number_fields
 from fluxlet.optim.rules.validation import is_number, is_numbers
 from fluxlet.optim.schedules import constant, rate_at
@@ -128,12 +134,36 @@ class Hyperparameters:
             object.__setattr__(rule, name, value)
         return rule
 
+    def texts(self) -> dict[str, str]:
+        """Each hyperparameter as it might be written, with every value that it has in some row."""
+        table, texts = _decimal(self._host(self.table)), {}
+        for name, column in self.columns.items():
+            values = [str(value) for value in table[:, column].tolist()]
+            if name == "lr":
+                values = list(map(self._rate_text, values, table[:, -1].astype(int)))
+            texts[name] = " and ".join(dict.fromkeys(values))
+        return texts
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._check_loads()
+
+    def _rate_text(self, factor: str, number: int) -> str:
+        if not number:
+            return factor
+        return f"{factor} * " * (factor != "1.0") + as_text(self.record()[number - 1])
+
+    def _check_loads(self) -> None:
+        if self.has_rate:
+            check_loads(self.table, partial(_lacking_schedule, len(self.schedules)))
+
     def _use(self, schedules: tuple[Callable, ...]) -> None:
         for function in functions_in(schedules):
             if function not in self.functions:
                 self.functions.append(function)
         if schedules != self.schedules:
             self.schedules = schedules
+        self._check_loads()
 
     def _scheduled(self, table: Array, counts: Any) -> Array:
         # NaN where loaded state refers to a schedule that this optimiser was never given.
@@ -172,6 +202,15 @@ class Hyperparameters:
     @staticmethod
     def _host(buffer: Buffer) -> np.ndarray:
         return np.array(buffer.value)
+
+
+def _lacking_schedule(schedules: int, table: np.ndarray) -> str | None:
+    if (needed := int(table[:, -1].max())) <= schedules:
+        return None
+    return (
+        f"follows learning-rate schedule number {needed}, but this optimiser has {schedules}. "
+        "Give it the saved run's schedules, in its rule or by adjust(lr=...), and load again."
+    )
 
 
 def _decimal(numbers: np.ndarray) -> np.ndarray:

@@ -47,6 +47,18 @@ def to_record(value: Any, functions: Sequence[Callable]) -> Any:
     return value.item() if hasattr(value, "item") else value
 
 
+def as_text(record: Any) -> str:
+    """What `to_record` wrote, as the code that built it."""
+    if isinstance(record, list):
+        return f"[{', '.join(map(as_text, record))}]"
+    if not isinstance(record, dict):
+        return f"{record:.12g}" if isinstance(record, int | float) else str(record)
+    if "function" in record:
+        return "a function"
+    arguments = (f"{name}={as_text(value)}" for name, value in record["arguments"].items())
+    return f"{record['schedule']}({', '.join(arguments)})"
+
+
 def from_record(record: Any, functions: Sequence[Callable]) -> Callable:
     """The schedule that `to_record` wrote."""
 

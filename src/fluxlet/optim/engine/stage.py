@@ -5,6 +5,7 @@ accumulation is still filling, selects its old state instead. XLA fuses that cho
 where a conditional would make it copy the weights and moments.
 """
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -62,7 +63,9 @@ class Stage:
         self.hyperparameters = Hyperparameters(rule, len(members), self.dtype)
         scheduled = callable(getattr(rule, "lr", None))
         self._first_rule = self.hyperparameters.current_rules()[0] if scheduled else rule
-        self.slots = [Slot(param, self._init) for param in params]
+        # A copy's method: with our own, the slots would be in a cycle, and freed only much later.
+        init = copy.copy(self)._init
+        self.slots = [Slot(param, init) for param in params]
 
     def prepare(self) -> None:
         """Outside any transform: make the state ready for the Params as they are now."""

@@ -177,6 +177,12 @@ class ClusterStrategy(MeshStrategy):
             raise ValueError(f"the processes disagree about {question}")
         return value
 
+    def largest(self, numbers: Sequence[int]) -> list[int]:
+        return collectives.gather(numbers).max(axis=0).tolist()
+
+    def leave(self) -> None:
+        jax.distributed.shutdown()
+
     def _own_rows(self, size: int) -> slice:
         """What this process reads of a batch. Each reads all of one that does not divide."""
         each, rest = divmod(size, self.mesh.size)

@@ -11,7 +11,7 @@ from jax import Array
 from fluxlet.core import Handle, Param, params_as
 from fluxlet.data import DataLoader
 from fluxlet.data.collate import ready_for_jax
-from fluxlet.train.batch_arguments import Arguments, as_arguments, batch_size
+from fluxlet.train.batch_arguments import Arguments, as_arguments, batch_size, check_first_batch
 
 Batches = Generator[tuple[int, Arguments], None, None]
 """Each batch's size, and its arguments."""
@@ -40,7 +40,9 @@ class Strategy:
     def batches(self, loader: Iterable[Any], done: int = 0) -> Batches:
         """One pass over `loader`, of which `done` batches were used before a checkpoint."""
         if not isinstance(loader, DataLoader):
-            for batch in _fast_forward(loader, done):
+            for number, batch in enumerate(_fast_forward(loader, done)):
+                if number == 0:
+                    check_first_batch(loader, batch)
                 yield self.put(as_arguments(ready_for_jax(batch)))
             return
         with contextlib.closing(iter(loader)) as own_batches:
@@ -53,6 +55,13 @@ class Strategy:
     def agree(self, value: bool, question: str) -> bool:
         """`value`, having checked that every process answers `question` with it."""
         return value
+
+    def largest(self, numbers: Sequence[int]) -> list[int]:
+        """The largest that any process has, for each of `numbers`."""
+        return list(numbers)
+
+    def leave(self) -> None:
+        """Part from the other processes, so that none takes our end for a crash."""
 
     # The rest are for inside a compiled call.
 
