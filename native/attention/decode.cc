@@ -57,7 +57,7 @@ class Query {
     constexpr int64_t kKeysAhead = 4;
     const int64_t group = p_.group(), first_row = p_.key_row(example_, heads_.begin, 0);
     const int64_t first_member = heads_.begin % group;
-    for (int64_t key = 0; key < keys_; ++key) {
+    for (int64_t key = p_.first_key(query_); key < keys_; ++key) {
       const float* row = rows + (first_row + key * p_.key_heads) * size;
       const int64_t ahead = std::min(kKeysAhead, keys_ - 1 - key) * p_.key_heads * size;
       int64_t member = first_member;

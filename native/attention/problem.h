@@ -2,10 +2,11 @@
 //
 // Inputs: q (N, T, heads, size), k (N, S, key heads, size), v (N, S, key heads, value size), then
 // optionally mask and bias, which broadcast to (N, heads, T, S), and dropout seeds (N, heads, T).
-// Options: `causal`, the hash `drop_below` which a weight is dropped, and the `keep_factor` of the
-// others.
+// Options: `causal`, the `window` (0 for none), the hash `drop_below` which a weight is dropped,
+// and the `keep_factor` of the others.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 
@@ -41,6 +42,7 @@ struct Broadcast {
 struct Problem {
   int64_t examples, queries, keys, heads, key_heads, size, value_size;
   bool causal;
+  int64_t window;
   uint32_t drop_below;
   float keep_factor, scale;
   const float *q, *k, *v;
@@ -63,6 +65,7 @@ struct Problem {
             size,
             value_size,
             call.option<bool>("causal"),
+            call.option<int64_t>("window"),
             uint32_t(call.option<int64_t>("drop_below")),
             float(call.option<double>("keep_factor")),
             float(1 / std::sqrt(double(size))),
@@ -93,9 +96,15 @@ struct Problem {
     return (example * heads + head) * queries + query;
   }
 
-  // The number of keys that causality leaves to a query.
+  // Causality and the window leave a query the keys from `first_key` up to `horizon`. Both are
+  // measured from its own key: the last query's is the last.
+  int64_t own_key(int64_t query) const { return query + keys - queries; }
+  int64_t reach() const { return causal ? 1 : window ? window : queries; }
   int64_t horizon(int64_t query) const {
-    return causal ? std::max<int64_t>(query + 1 + keys - queries, 0) : keys;
+    return std::clamp<int64_t>(own_key(query) + reach(), 0, keys);
+  }
+  int64_t first_key(int64_t query) const {
+    return window ? std::max<int64_t>(own_key(query) - window + 1, 0) : 0;
   }
 };
 

@@ -47,6 +47,7 @@ QueryBlock::QueryBlock(const Problem& problem, int64_t example, int64_t head, in
 }
 
 bool QueryBlock::score(Range keys, float* tile) const {
+  if (keys.end <= p.first_key(queries.begin)) return false;
   const Visible visible = visibility(*this, keys);
   if (visible == Visible::kNone) return false;
   project(p.k, p.size, keys, scaled_q_, tile);
@@ -56,6 +57,7 @@ bool QueryBlock::score(Range keys, float* tile) const {
           [](Vec score, Vec on) { return on == 0 ? splat(-kInfinity) : score; });
   }
   if (keys.end > p.horizon(queries.begin)) hide_future(keys, tile);
+  if (keys.begin < p.first_key(queries.end - 1)) hide_past(keys, tile);
   return true;
 }
 
@@ -84,9 +86,18 @@ void QueryBlock::merge(const Broadcast<T>& array, Range keys, float* tile, Merge
 
 void QueryBlock::hide_future(Range keys, float* tile) const {
   for (int64_t key = keys.begin; key < keys.end; ++key, tile += width) {
-    const int64_t blind = key + p.queries - p.keys - queries.begin;
+    const int64_t blind = key + 1 - p.reach() - p.own_key(queries.begin);
     for (int64_t j = 0; j < blind; j += kLanes) {
       store(tile + j, lane_numbers() < int32_t(blind - j) ? splat(-kInfinity) : load(tile + j));
+    }
+  }
+}
+
+void QueryBlock::hide_past(Range keys, float* tile) const {
+  for (int64_t key = keys.begin; key < keys.end; ++key, tile += width) {
+    const int64_t seeing = key + p.window - p.own_key(queries.begin);
+    for (int64_t j = 0; j < width; j += kLanes) {
+      store(tile + j, lane_numbers() < int32_t(seeing - j) ? load(tile + j) : splat(-kInfinity));
     }
   }
 }

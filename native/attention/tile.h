@@ -26,7 +26,7 @@ class QueryBlock {
   const Range queries;
   const int64_t width;
 
-  // The blocks of keys past these are hidden by causality.
+  // The blocks of keys past these are hidden by causality or the window.
   int64_t key_blocks() const { return ceil_div(p.horizon(queries.end - 1), kTileKeys); }
   Range keys(int64_t block) const {
     return nth_block(block, kTileKeys, p.horizon(queries.end - 1));
@@ -34,7 +34,7 @@ class QueryBlock {
   int64_t first_row() const { return p.query_row(example, head, queries.begin); }
   int64_t first_statistic() const { return p.statistic(example, head, queries.begin); }
 
-  // Fills `tile`, with -inf for hidden pairs; or returns false if the mask hides them all.
+  // Fills `tile`, with -inf for hidden pairs; or returns false if all are hidden.
   bool score(Range keys, float* tile) const;
 
   // Multiplies `tile` by dropout's factors.
@@ -57,6 +57,7 @@ class QueryBlock {
   template <class T, class Merge>
   void merge(const Broadcast<T>& array, Range keys, float* tile, Merge merge) const;
   void hide_future(Range keys, float* tile) const;
+  void hide_past(Range keys, float* tile) const;
 
   Scratch<> scaled_q_;  // Transposed.
 };

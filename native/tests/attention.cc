@@ -25,6 +25,7 @@ struct Layout {
 struct Case {
   int64_t examples, queries, keys, heads, key_heads, size, value_size;
   bool causal, masked, biased, dropped;
+  int64_t window = 0;
   Layout mask_layout{{examples, heads, queries, keys}},
       bias_layout{{examples, heads, queries, keys}};
   std::vector<uint8_t> mask = {};
@@ -41,6 +42,7 @@ struct Case {
   void attend(int64_t n, int64_t t, int64_t h, double* y) const {
     double total = 0;
     for (int64_t s = 0; s < keys && (!causal || s <= t + keys - queries); ++s) {
+      if (window && std::abs(t + keys - queries - s) >= window) continue;
       if (masked && !mask[mask_layout.at(n, h, t, s)]) continue;
       const int64_t key = (n * keys + s) * key_heads + h / (heads / key_heads);
       const double *q = &wide[0][((n * queries + t) * heads + h) * size], *k = &wide[1][key * size];
@@ -74,8 +76,10 @@ void check(Case c) {
   for (int64_t i = 0; i < rows; ++i) c.seeds.push_back(between(0, UINT32_MAX));
   c.wide = {widened(q), widened(k), widened(v), widened(bias)};
 
-  const Options options = {
-      {"causal", c.causal}, {"drop_below", int64_t{1} << 31}, {"keep_factor", 2.0}};
+  const Options options = {{"causal", c.causal},
+                           {"window", c.window},
+                           {"drop_below", int64_t{1} << 31},
+                           {"keep_factor", 2.0}};
   const Shape q_shape = {c.examples, c.queries, c.heads, c.size},
               y_shape = q_shape.with(3, c.value_size);
   const Shape k_shape = {c.examples, c.keys, c.key_heads, c.size},
@@ -107,13 +111,14 @@ FLUXLET_TEST(attention_on_random_shapes) {
     const int64_t key_heads = between(1, 2), queries = between(1, trial % 3 ? 20 : 2);
     check({between(1, 2), queries, between(1, 20), key_heads * between(1, 2), key_heads,
            between(1, 20), between(1, 20), bool(trial & 1), bool(trial & 2), bool(trial & 4),
-           bool(trial & 8)});
+           bool(trial & 8), trial & 16 ? between(1, 8) : 0});
   }
 }
 
 FLUXLET_TEST(attention_over_several_tiles) {
-  check({1, 70, 530, 1, 1, 3, 2, true, false, false, false});  // Dealt into hands.
-  check({2, 140, 70, 2, 1, 2, 3, true, true, true, true});     // Some queries see no key.
+  check({1, 70, 530, 1, 1, 3, 2, true, false, false, false});       // Dealt into hands.
+  check({2, 140, 70, 2, 1, 2, 3, true, true, true, true});          // Some queries see no key.
+  check({1, 150, 200, 1, 1, 2, 2, false, false, true, false, 20});  // Whole tiles are skipped.
   check({1, 67, 131, 3, 3, 2, 2, false, true, true, false});
   check({1, 1, 400, 6, 2, 5, 7, true, true, true, false});  // The heads are shared out.
 }

@@ -141,6 +141,7 @@ def reasons_for_plain_attention(case):
         (attention(mask=MASK), "mask"),
         (attention(bias=np.zeros((16, 16), np.float32)), "bias"),
         (attention(keys=12, causal=True), "causality"),
+        (attention(window=4), "window"),
         (attention(dropout=0.1, key=jax.random.key(0)), "dropout"),
     ],
 )

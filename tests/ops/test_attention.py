@@ -155,9 +155,10 @@ def test_dropout_is_the_same_in_every_pass_and_on_every_route():
         assert_close(native, plain)
 
 
-def test_the_compiled_program_holds_no_scores():
+@pytest.mark.parametrize("options", [{}, {"window": 100, "key_lengths": [5000], "scale": 1}])
+def test_the_compiled_program_holds_no_scores(options):
     def loss(q, k, v, padding):
-        return ops.attention(q, k, v, mask=padding, causal=True).sum()
+        return ops.attention(q, k, v, mask=padding, causal=True, **options).sum()
 
     x, padding = jax.ShapeDtypeStruct((1, 8192, 1, 16), np.float32), np.ones(8192, bool)
     program = jax.jit(jax.grad(loss, (0, 1, 2))).lower(x, x, x, padding).compile()

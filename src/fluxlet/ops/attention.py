@@ -64,11 +64,12 @@ def attention(
     dtype = jnp.result_type(q, k, v)
     q, k, v = _rescaled(q, scale).astype(dtype), k.astype(dtype), v.astype(dtype)
     shape = scores_shape(q, k)
-    mask, bias = _visible(mask, key_lengths, window, shape), checked_bias(bias, shape)
+    mask, bias = _visible(mask, key_lengths, shape), checked_bias(bias, shape)
     seeds = None
     if dropout:
         seeds = jax.random.bits(next_key() if key is None else key, shape[:3], jnp.uint32)
-    return kernels.attention(q, k, v, mask, bias, seeds, causal=causal, dropout=float(dropout))[0]
+    options = {"causal": causal, "window": _window(window, shape), "dropout": float(dropout)}
+    return kernels.attention(q, k, v, mask, bias, seeds, **options)[0]
 
 
 def attention_weights(
@@ -84,8 +85,8 @@ def attention_weights(
 ) -> jax.Array:
     """The weights that `attention` gives the values, `(N, heads, T, S)`, before any dropout."""
     shape = scores_shape(q, k)
-    mask, bias = _visible(mask, key_lengths, window, shape), checked_bias(bias, shape)
-    scores = kernels.scores_of(_rescaled(q, scale), k, mask, bias, causal)
+    mask, bias = _visible(mask, key_lengths, shape), checked_bias(bias, shape)
+    scores = kernels.scores_of(_rescaled(q, scale), k, mask, bias, causal, _window(window, shape))
     return jax.nn.softmax(scores, where=scores != -jnp.inf).astype(q.dtype)
 
 
@@ -103,18 +104,18 @@ def _rescaled(q: jax.Array, scale: Any) -> jax.Array:
     return (wide * (as_array(scale, wide.dtype) * math.sqrt(q.shape[3]))).astype(q.dtype)
 
 
-def _visible(
-    mask: Any, key_lengths: Any, window: int | None, shape: tuple[int, ...]
-) -> jax.Array | None:
-    mask, (batch, _, queries, keys) = checked_mask(mask, shape), shape
+def _window(window: int | None, shape: tuple[int, ...]) -> int:
+    """The kernels' window: 0 if it would hide nothing."""
+    size = 0 if window is None else checked_count(window, "window", least=1)
+    return size if size < max(shape[2:]) else 0
+
+
+def _visible(mask: Any, key_lengths: Any, shape: tuple[int, ...]) -> jax.Array | None:
+    mask, (batch, *_, keys) = checked_mask(mask, shape), shape
     if key_lengths is not None:
         lengths = checked_lengths(key_lengths, batch, keys, "key_lengths")
         real = (jnp.arange(keys)[None] < lengths[:, None])[:, None, None]
         mask = real if mask is None else mask & real
-    if window is not None:
-        distances = jnp.arange(keys - queries, keys)[:, None] - jnp.arange(keys)[None]
-        near = (abs(distances) < checked_count(window, "window", least=1))[None, None]
-        mask = near if mask is None else mask & near
     return mask
 
 

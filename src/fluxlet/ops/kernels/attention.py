@@ -1,7 +1,7 @@
 """Attention in tiles on the CPU, through cuDNN on NVIDIA GPUs, and in plain JAX elsewhere.
 
 Every function here takes `q, k, v, mask, bias, seeds`. The mask and the bias have four axes, and
-`seeds`, one for each query of each head, are given if there is dropout.
+`seeds`, one for each query of each head, are given if there is dropout. A `window` of 0 is none.
 """
 
 import math
@@ -24,7 +24,9 @@ Array = jax.Array
 _BIAS, _INPUTS = 4, 6
 
 
-def scores_of(q: Array, k: Array, mask: Array | None, bias: Array | None, causal: bool) -> Array:
+def scores_of(
+    q: Array, k: Array, mask: Array | None, bias: Array | None, causal: bool, window: int
+) -> Array:
     """`(N, heads, T, S)`, in at least float32."""
     (n, queries, heads, size), (_, keys, key_heads, _) = q.shape, k.shape
     wide = jnp.promote_types(q.dtype, jnp.float32)
@@ -37,6 +39,9 @@ def scores_of(q: Array, k: Array, mask: Array | None, bias: Array | None, causal
         scores = jnp.where(mask, scores, -jnp.inf)
     if causal:
         scores = jnp.where(jnp.tri(queries, keys, keys - queries, dtype=bool), scores, -jnp.inf)
+    if window:
+        distances = jnp.arange(keys - queries, keys)[:, None] - jnp.arange(keys)[None]
+        scores = jnp.where(abs(distances) < window, scores, -jnp.inf)
     return scores
 
 
@@ -56,10 +61,12 @@ def _mix(weights: Array, v: Array) -> Array:
     return jnp.einsum("nkgts,nskd->ntkgd", grouped, v).reshape(n, queries, heads, size)
 
 
-def _attention(*inputs: Any, causal: bool, dropout: float) -> tuple[Array, Array, Array]:
+def _attention(
+    *inputs: Any, causal: bool, window: int, dropout: float
+) -> tuple[Array, Array, Array]:
     """The output, and the peaks and shares that native/attention/problem.h describes."""
     q, k, v, mask, bias, seeds = inputs
-    scores = scores_of(q, k, mask, bias, causal)
+    scores = scores_of(q, k, mask, bias, causal, window)
     peaks = jax.lax.stop_gradient(scores).max(-1, initial=-jnp.inf)
     peaks = jnp.where(peaks == -jnp.inf, 0, peaks)
     weights = jnp.exp(scores - peaks[..., None])
@@ -87,11 +94,23 @@ def _attention_grad_bias(*arrays: Any, shared: bool, **options: Any) -> tuple[Ar
 
 
 def _call(
-    kernel: str, arrays: Sequence[Any], outputs: Sequence[Any], *, causal: bool, dropout: float
+    kernel: str,
+    arrays: Sequence[Any],
+    outputs: Sequence[Any],
+    *,
+    causal: bool,
+    window: int,
+    dropout: float,
 ) -> Sequence[Array]:
     drop_below, keep_factor = int(_drop_below(dropout)), 1 / (1 - dropout)
     return library.call(
-        kernel, arrays, outputs, causal=bool(causal), drop_below=drop_below, keep_factor=keep_factor
+        kernel,
+        arrays,
+        outputs,
+        causal=bool(causal),
+        window=window,
+        drop_below=drop_below,
+        keep_factor=keep_factor,
     )
 
 
@@ -142,4 +161,4 @@ def _backward(residuals: Any, dy: Array, **options: Any) -> Sequence[Array | Non
 
 
 attention = with_backward("attention", _forward, _backward)
-"""`(q, k, v, mask, bias, seeds, *, causal, dropout) -> (y,)`."""
+"""`(q, k, v, mask, bias, seeds, *, causal, window, dropout) -> (y,)`."""

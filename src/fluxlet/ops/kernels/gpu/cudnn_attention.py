@@ -31,6 +31,8 @@ class _CudnnAttention(Backend):
         causal = signature.options["causal"]
         if mask is not None or bias is not None:
             return "it does not give zeros for a query that a mask or a bias leaves no key"
+        if signature.options["window"]:
+            return "it is not given a window"
         if seeds is not None:
             return "it would draw its own dropout"
         return _unsuitable_arrays(q, k, v, causal) or _refusal(q, k, v, causal)
