@@ -4,13 +4,17 @@ import json
 
 import pytest
 
+from fluxlet.models import hub
+
 
 def from_hub(name):
-    """Makes sure that `name` is in the cache, and gives its folder; skips if the hub is away."""
-    hub = pytest.importorskip("huggingface_hub")
+    """Puts `name` in the cache, and gives its folder. A wrong id fails; only no network skips."""
+    errors = pytest.importorskip("huggingface_hub.errors")
     try:
-        return hub.snapshot_download(name, allow_patterns=["config.json", "model.safetensors"])
-    except (hub.errors.LocalEntryNotFoundError, hub.errors.HfHubHTTPError) as error:
+        return hub.located(name, weights=True)
+    except errors.LocalEntryNotFoundError as error:
+        if isinstance(error.__cause__, errors.HfHubHTTPError):
+            raise
         pytest.skip(f"Hugging Face cannot be reached: {error}")
 
 
@@ -32,19 +36,30 @@ def save_resnet(folder, depth, classes=7):
     return model
 
 
-def save_gpt2(folder, **settings):
-    """Writes a small random GPT-2 with transformers, and returns it."""
+def save_random(folder, class_name, **settings):
+    """Writes a small random model with transformers, and returns it."""
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     torch.manual_seed(0)
-    sizes = {"vocab_size": 40, "n_positions": 48, "n_embd": 16, "n_head": 2, "n_layer": 2}
-    config = transformers.GPT2Config(**sizes | {"bos_token_id": 0, "eos_token_id": None} | settings)
-    model = transformers.GPT2LMHeadModel(config).eval()
+    build = getattr(transformers, class_name)
+    model = build(build.config_class(**settings)).eval()
     # Strong matrices and weak biases, so that the tokens vary and depend on those before them.
     for name, tensor in model.named_parameters():
         is_scale = tensor.ndim == 1 and name.endswith("weight")
         tensor.detach().normal_(float(is_scale), 0.1 if tensor.ndim == 1 else 0.5)
     model.save_pretrained(folder)
     return model
+
+
+def save_gpt2(folder, class_name="GPT2LMHeadModel", **settings):
+    sizes = {"vocab_size": 40, "n_positions": 48, "n_embd": 16, "n_head": 2, "n_layer": 2}
+    tokens = {"bos_token_id": 0, "eos_token_id": None}
+    return save_random(folder, class_name, **sizes | tokens | settings)
+
+
+def save_llama(folder, class_name="LlamaForCausalLM", **settings):
+    sizes = {"vocab_size": 40, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 64}
+    return save_random(folder, class_name, **sizes | heads | {"eos_token_id": None} | settings)
 
 
 def edit_config(folder, **changes):

@@ -4,12 +4,13 @@ import pytest
 
 import fluxlet as fl
 from fluxlet.models import hub
+from tests.models.folders import from_hub
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_configuration_is_read_as_editors_save_it(tmp_path, encoding):
     (tmp_path / "config.json").write_text('{\r\n "note": "é"\r\n}\r\n', encoding=encoding)
-    assert hub.read_config(tmp_path) == {"note": "é"}
+    assert hub.Files.read(tmp_path).settings("config.json") == {"note": "é"}
 
 
 @pytest.mark.parametrize("text", ["", "{'n_layer': 2}", "[1]"])
@@ -39,8 +40,8 @@ def test_an_id_without_the_hub_library_names_the_extra(monkeypatch):
         fl.models.gpt2("distilbert/distilgpt2")
 
 
-@pytest.mark.parametrize("value", ['"2"', "null", "NaN", "0"])
-def test_a_size_that_is_no_count_is_named(tmp_path, value):
-    (tmp_path / "config.json").write_text(f'{{"model_type": "gpt2", "n_layer": {value}}}')
-    with pytest.raises(ValueError, match="positive integer n_layer"):
-        fl.models.gpt2(tmp_path)
+@pytest.mark.hub
+def test_a_wrong_id_fails():
+    from_hub("distilbert/distilgpt2")
+    with pytest.raises(OSError, match="distilgpt2-absent"):
+        from_hub("distilbert/distilgpt2-absent")

@@ -1,6 +1,9 @@
 """Pretrained models, written with the public layers."""
 
+from fluxlet.models.loading import load
+from fluxlet.models.saving import save
+from fluxlet.models.text import llama as _llama  # noqa: F401  # Importing registers it.
 from fluxlet.models.text.gpt2 import GPT2, gpt2
 from fluxlet.models.vision.resnet import ResNet, resnet
 
-__all__ = ["GPT2", "ResNet", "gpt2", "resnet"]
+__all__ = ["GPT2", "ResNet", "gpt2", "load", "resnet", "save"]

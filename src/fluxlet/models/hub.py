@@ -1,77 +1,117 @@
-"""Finding a pretrained model's configuration and weights, in a folder or on Hugging Face."""
+"""Finding a pretrained model's files, in a folder or on Hugging Face."""
 
 import json
 import os
 import re
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import Any, Self, TypeAlias
 
 from fluxlet.io.atomic_write import FilePath
-from fluxlet.io.checkpoint.file import open_checkpoint
+
+Settings: TypeAlias = dict[str, Any]
+"""What a JSON file holds."""
+
+CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+COMPANIONS = (
+    "added_tokens.json",
+    "chat_template.jinja",
+    "generation_config.json",
+    "merges.txt",
+    "normalizer.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "sentencepiece.bpe.model",
+    "special_tokens_map.json",
+    "spiece.model",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+    "vocab.txt",
+)
+"""The files that say how to prepare a model's inputs and how to generate. None of them is code."""
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-def read_config(name: FilePath) -> dict[str, Any]:
-    path = _find(name, "config.json")
+class Files:
+    """The contents of a model's small files, which stay with it so that it can be saved whole."""
+
+    def __init__(self, folder: Path, contents: dict[str, bytes]) -> None:
+        self.folder, self.contents = folder, contents
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        paths = [required(folder, CONFIG), *(folder / name for name in COMPANIONS)]
+        return cls(folder, {path.name: path.read_bytes() for path in paths if path.is_file()})
+
+    def settings(self, name: str) -> Settings:
+        """What a JSON file holds; nothing if the model has no such file."""
+        return parsed(self.contents.get(name, b"{}"), self.folder / name)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # Nothing changes it.
+
+    def __repr__(self) -> str:
+        return f"Files({str(self.folder)!r})"
+
+
+def parsed(data: bytes, path: Path) -> Settings:
     try:
-        config = json.loads(path.read_bytes())  # From bytes, any Unicode encoding is recognised.
-    except ValueError as error:
+        settings = json.loads(data)  # From bytes, any Unicode encoding is recognised.
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"Cannot read {path} as JSON: {error}") from None
-    if not isinstance(config, dict):
-        raise ValueError(f"Expected a JSON object in {path}; got {type(config).__name__}.")
-    return config
+    if not isinstance(settings, dict):
+        raise ValueError(f"Expected a JSON object in {path}; got {type(settings).__name__}.")
+    return settings
 
 
-def read_weights(name: FilePath) -> dict[str, np.ndarray]:
-    """Views of the file, which take no memory of their own."""
-    with open_checkpoint(_find(name, "model.safetensors")) as file:
-        return file.mapped()
+def required(folder: Path, filename: str) -> Path:
+    if not (folder / filename).is_file():
+        raise FileNotFoundError(
+            f"{folder} has no {filename}. A model's folder holds {CONFIG} and {WEIGHTS}, or the "
+            f"files that {INDEX} lists; a pytorch_model.bin is a pickle, which Fluxlet never opens."
+        )
+    return folder / filename
 
 
-def require(name: FilePath, config: dict[str, Any], **supported: Any) -> None:
-    """Refuses a setting that would change the results without changing the weights' shapes."""
-    for key, value in supported.items():
-        if config.get(key, value) != value:
-            raise ValueError(
-                f"The configuration of {name} has {key}={config[key]!r}; "
-                f"Fluxlet builds only {key}={value!r}."
-            )
+def weight_files(folder: Path) -> list[Path]:
+    """The one file of weights, or else those that the index lists."""
+    if (folder / WEIGHTS).is_file() or not (folder / INDEX).is_file():
+        return [required(folder, WEIGHTS)]
+    listed = parsed((folder / INDEX).read_bytes(), folder / INDEX).get("weight_map")
+    names = list(listed.values()) if isinstance(listed, dict) else []
+    if not names or not all(isinstance(name, str) and Path(name).name == name for name in names):
+        raise ValueError(f"Expected a weight_map to files of the same folder in {folder / INDEX}.")
+    return [required(folder, name) for name in dict.fromkeys(names)]
 
 
-def size(name: FilePath, config: dict[str, Any], key: str, default: int) -> int:
-    value = config.get(key, default)
-    if type(value) is not int or value < 1:
-        raise ValueError(f"Expected a positive integer {key}; {name} has {value!r}.")
-    return value
+def located(name: FilePath, revision: str | None = None, *, weights: bool = False) -> Path:
+    """The folder `name`, or the one in Hugging Face's cache that has the small files of that id.
 
-
-def _find(name: FilePath, filename: str) -> Path:
+    The `weights` are fetched apart, so that a model that cannot be built costs no large download.
+    """
     folder = Path(name).expanduser()
     if folder.is_dir():
-        if not (folder / filename).is_file():
-            raise FileNotFoundError(
-                f"{folder} has no {filename}. A model's folder holds config.json and "
-                "model.safetensors; a pytorch_model.bin is a pickle, which Fluxlet never opens."
-            )
-        return folder / filename
+        if revision is not None:
+            raise ValueError(f"revision is for a Hugging Face id, but {str(name)!r} is a folder.")
+        return folder
     if isinstance(name, os.PathLike) or folder.exists() or not _HUB_ID.fullmatch(name):
         raise FileNotFoundError(f"Expected a folder or a Hugging Face id; got {str(name)!r}.")
-    return _download(name, filename)
+    wanted = [WEIGHTS, INDEX, "model-*-of-*.safetensors"] if weights else []
+    return _downloaded(name, revision, [CONFIG, *COMPANIONS, *wanted])
 
 
-def _download(name: str, filename: str) -> Path:
+def _downloaded(name: str, revision: str | None, patterns: list[str]) -> Path:
     try:
-        import huggingface_hub
+        from huggingface_hub import snapshot_download
     except ImportError:
         raise ImportError(
             f"There is no folder {name!r}, and fetching it from Hugging Face needs the "
             "huggingface_hub package, which Fluxlet's `models` extra installs."
         ) from None
     try:
-        return Path(huggingface_hub.hf_hub_download(name, filename))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
     except Exception as error:
         error.add_note(f"There is no folder {name!r}, so it was taken for a Hugging Face id.")
         raise

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fluxlet._jax_internals import ArrayType
 from fluxlet.core import (
     Module,
     Param,
@@ -17,6 +18,7 @@ from fluxlet.core import (
     is_unsized,
     next_key,
 )
+from fluxlet.core.handles import frames
 from fluxlet.nn.init import zeros
 from fluxlet.ops.activations import Activation
 from fluxlet.ops.dtypes import repeated_over
@@ -131,8 +133,7 @@ def parameter(
     if isinstance(init, Param):
         made = init
     elif callable(init):
-        drawn = as_array(init(next_key(), shape) if _takes_key(init) else init(shape))
-        made = Param(drawn if jnp.iscomplexobj(drawn) else as_array(drawn, dtype))
+        made = _as_param(init(next_key(), shape) if _takes_key(init) else init(shape), dtype)
     elif isinstance(init, str) or np.ndim(init) == 0:
         raise TypeError(f"{expected} to be an initialiser, an array or a Param; got {init!r}.")
     else:
@@ -142,6 +143,13 @@ def parameter(
         repair = " Transpose it." if made.shape[::-1] == shape else ""
         raise ValueError(f"{expected} of shape {shape}; got {made.shape}.{repair}")
     return made
+
+
+def _as_param(drawn: Any, dtype: Any) -> Param:
+    if isinstance(drawn, Param) and isinstance(frames.outline(drawn.base), ArrayType):
+        return drawn  # It has no numbers until a file fills it.
+    drawn = as_array(drawn)
+    return Param(drawn if jnp.iscomplexobj(drawn) else as_array(drawn, dtype))
 
 
 def _takes_key(init: Initialiser) -> bool:

@@ -1,28 +1,28 @@
 """GPT-2, with the attribute names and arithmetic of Hugging Face's."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from fluxlet import nn, ops
 from fluxlet.core import Module
-from fluxlet.io import load_torch
 from fluxlet.io.atomic_write import FilePath
-from fluxlet.models import hub
+from fluxlet.models.config import Config
+from fluxlet.models.loading import load_as
+from fluxlet.models.pretrained import Head, Place, blank
 from fluxlet.models.text import generation
+from fluxlet.models.text.decoder import Caches, Decoder, decoder_head
+from fluxlet.models.text.padding import checked_batch, positions_of
 
 _INIT = nn.init.normal(std=0.02)
-_ACTIVATIONS = {
-    "gelu_new": ops.gelu_tanh,
-    "gelu_pytorch_tanh": ops.gelu_tanh,
-    "gelu_fast": ops.gelu_tanh,
-    "gelu": ops.gelu_erf,
-    "relu": ops.relu,
-    "silu": ops.silu,
+_ALIASES = {
+    "hidden_size": "n_embd",
+    "max_position_embeddings": "n_positions",
+    "num_attention_heads": "n_head",
+    "num_hidden_layers": "n_layer",
 }
+_PROJECTIONS = ("query", "key", "value")
 
 
 class Block(Module):
@@ -48,12 +48,14 @@ class Block(Module):
         )
         self.drop = nn.Dropout(dropout[1])
 
-    def __call__(self, x: jax.Array, cache: nn.KVCache | None = None) -> jax.Array:
-        x += self.drop(self.attn(self.ln_1(x), causal=True, cache=cache))
+    def __call__(
+        self, x: jax.Array, cache: nn.KVCache | None = None, *, mask: Any = None
+    ) -> jax.Array:
+        x += self.drop(self.attn(self.ln_1(x), mask=mask, causal=True, cache=cache))
         return x + self.drop(self.mlp(self.ln_2(x)))
 
 
-class GPT2(Module):
+class GPT2(Decoder):
     """Token ids, `(N, T)`, to the logits of each one's successor, `(N, T, vocab)`.
 
     `fl.models.gpt2` gives a trained one.
@@ -77,6 +79,17 @@ class GPT2(Module):
         >>> model.generate([[4, 8, 15]], 5).shape
         (1, 8)
     """
+
+    _model_types: ClassVar = ("gpt2",)
+    _heads: ClassVar = {
+        "language": "GPT2LMHeadModel",
+        "sequence": "GPT2ForSequenceClassification",
+        "token": "GPT2ForTokenClassification",
+        None: "GPT2Model",
+    }
+    _prefix: ClassVar = "transformer"
+    _unused: ClassVar = ("*.attn.bias", "*.attn.masked_bias")  # Causal masks, not weights.
+    _head_path, _head_kind = "lm_head", "language"
 
     def __init__(
         self,
@@ -111,22 +124,79 @@ class GPT2(Module):
         self.ln_f = nn.LayerNorm(size, eps=eps)
         self.lm_head = nn.Dense(size, vocab, bias=False, init=self.wte.weight.T)
 
-    def features(self, ids: Any, caches: Sequence[nn.KVCache] | None = None) -> jax.Array:
-        """What the head sees, `(N, T, size)`. With `caches`, `ids` follow the tokens they hold."""
-        x = self.wte(ids)
-        if x.ndim != 3 or x.shape[1] > self.context:
-            raise ValueError(
-                f"Expected ids of shape (N, T), with T at most the context of {self.context}; "
-                f"got {x.shape[:-1]}."
-            )
-        start = caches[0].length.value if caches else 0
-        x = self.drop(x + self.wpe(start + jnp.arange(x.shape[1])[None]))
+    @classmethod
+    def _review(cls, config: Config) -> None:
+        super()._review(config)
+        config.require(scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False)
+        for alias in _ALIASES.keys() & config.settings.keys():
+            config.settings[_ALIASES[alias]] = config.settings.pop(alias)
+
+    @classmethod
+    def _from_config(cls, config: Config, head: Head) -> Self:
+        depth, size = config.depth("n_layer", 12, "h"), config.size("n_embd", 768)
+        ends = config.settings.get("eos_token_id", 50256)
+        model = cls(
+            config.size("vocab_size", 50257),
+            config.size("n_positions", 1024),
+            size,
+            config.divisor("n_head", 12, size),
+            depth,
+            hidden=config.size("n_inner", None) if config.has("n_inner") else None,
+            activation=config.activation("activation_function", "gelu_new"),
+            dropout=[config.rate(f"{part}_pdrop", 0.1) for part in ("embd", "attn", "resid")],
+            eps=config.number("layer_norm_epsilon", 1e-5),
+            end_token=ends[0] if isinstance(ends, list) and ends else ends,
+            init=blank,
+        )
+        model.lm_head = decoder_head(config, head, model.wte, tied=True)
+        return model
+
+    def _place_of(self, path: str, layer: object) -> Place:
+        """GPT-2's files hold a block's weights as we do, with three projections side by side."""
+        if self._is_in_head(path):
+            names = {"language": "lm_head", "sequence": "score", "token": "classifier"}
+            name = f"{names[self._head_kind or 'language']}.{path.rpartition('.')[2]}"
+            return super()._place_of(path, layer)._replace(name=name)
+        for part, projection in enumerate(_PROJECTIONS):
+            if f".attn.{projection}." in path:
+                return Place(path.replace(projection, "c_attn"), part=part, parts=3)
+        return Place(
+            path.replace(".attn.output.", ".attn.c_proj.").replace(".mlp.layers.", ".mlp.")
+        )
+
+    @property
+    def _longest(self) -> int:  # type: ignore[override]
+        return self.context
+
+    def _hidden(
+        self, ids: jax.Array, mask: jax.Array | None, positions: jax.Array, caches: Caches | None
+    ) -> jax.Array:
+        x = self.drop(self.wte(ids) + self.wpe(positions))
+        options = {} if mask is None else {"mask": mask}
         for index, block in enumerate(self.h):
-            x = block(x, caches[index] if caches else None)
+            x = block(x, caches[index] if caches else None, **options)
         return self.ln_f(x)
 
-    def __call__(self, ids: Any) -> jax.Array:
-        return self.lm_head(self.features(ids))
+    def _attentions(self) -> list[nn.MultiHeadAttention]:
+        return [getattr(block, "function", block).attn for block in self.h]
+
+    def _embedding(self) -> nn.Embedding:
+        return self.wte
+
+    def features(self, ids: Any, caches: Any = None, *, mask: Any = None) -> jax.Array:  # type: ignore[override]
+        """What the head sees, `(N, T, size)`. With `caches`, `ids` follow the tokens they hold.
+
+        As in the other models, the second argument may also be the mask.
+        """
+        if not (isinstance(caches, Sequence) and all(isinstance(c, nn.KVCache) for c in caches)):
+            return super().features(ids, mask if caches is None else caches)
+        if mask is not None:
+            raise ValueError(
+                "features takes caches or a mask. For padded prompts, use fl.generate."
+            )
+        ids, _ = checked_batch(ids, None, self.context)
+        start = caches[0].length.value if caches else 0
+        return self._hidden(ids, None, start + positions_of(ids, None), caches)
 
     def generate(
         self,
@@ -161,49 +231,4 @@ def gpt2(name: FilePath) -> GPT2:
     `name` is a Hugging Face id, such as `"openai-community/gpt2"` or `"distilbert/distilgpt2"`, or
     a folder that holds its `config.json` and `model.safetensors`.
     """
-    model = _configured(name, hub.read_config(name))
-    return load_torch(model, _as_torch_layers(hub.read_weights(name)))
-
-
-def _configured(name: FilePath, config: dict[str, Any]) -> GPT2:
-    if config.get("model_type") != "gpt2":
-        kind = config.get("model_type", config.get("architecture"))
-        raise ValueError(f"Expected a model of the type 'gpt2'; {name} has {kind!r}.")
-    hub.require(name, config, scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False)
-    activation = config.get("activation_function", "gelu_new")
-    if activation not in _ACTIVATIONS:
-        raise ValueError(
-            f"Expected an activation in {list(_ACTIVATIONS)}; {name} has {activation!r}."
-        )
-    # transformers leaves out of a file the settings that equal these defaults.
-    sizes = {"vocab_size": 50257, "n_positions": 1024, "n_embd": 768, "n_head": 12, "n_layer": 12}
-    vocab, context, size, heads, depth = (hub.size(name, config, *pair) for pair in sizes.items())
-    end = config.get("eos_token_id", 50256)
-    model = GPT2(
-        vocab,
-        context,
-        size,
-        heads,
-        depth,
-        hidden=config.get("n_inner"),
-        activation=_ACTIVATIONS[activation],
-        dropout=[config.get(f"{part}_pdrop", 0.1) for part in ("embd", "attn", "resid")],
-        eps=config.get("layer_norm_epsilon", 1e-5),
-        end_token=end[0] if isinstance(end, list) and len(end) == 1 else end,
-        init=nn.init.zeros,
-    )
-    if not config.get("tie_word_embeddings", True):
-        model.lm_head = nn.Dense(size, vocab, bias=False, init=nn.init.zeros)
-    return model
-
-
-def _as_torch_layers(weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """The file's arrays as `torch.nn.Linear` and `torch.nn.MultiheadAttention` would hold them."""
-    arrays = {}
-    for name, array in weights.items():
-        if name.endswith((".attn.bias", ".attn.masked_bias")):  # Causal masks, not weights.
-            continue
-        is_in_out = name.endswith((".c_attn.weight", ".c_proj.weight", ".c_fc.weight"))
-        name = name.removeprefix("transformer.").replace(".attn.c_attn.", ".attn.in_proj_")
-        arrays[name.replace(".attn.c_proj.", ".attn.out_proj.")] = array.T if is_in_out else array
-    return arrays
+    return load_as(GPT2, name, architectures=[GPT2._heads["language"]])

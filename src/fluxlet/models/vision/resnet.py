@@ -1,14 +1,15 @@
 """ResNet, with the attribute names and arithmetic of timm's and torchvision's."""
 
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import jax
 
 from fluxlet import nn, ops
 from fluxlet.core import Module
-from fluxlet.io import load_torch
 from fluxlet.io.atomic_write import FilePath
-from fluxlet.models import hub
+from fluxlet.models.config import Config
+from fluxlet.models.loading import load_as
+from fluxlet.models.pretrained import Head, Pretrained, blank
 
 _BLOCKS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3)}
 
@@ -58,7 +59,7 @@ class Bottleneck(Module):
         return ops.relu(self.bn3(self.conv3(y)) + self.downsample(x))
 
 
-class ResNet(Module):
+class ResNet(Pretrained):
     """Normalised images, `(N, H, W, channels)`, to logits. `fl.models.resnet` gives a trained one.
 
     Args:
@@ -67,6 +68,12 @@ class ResNet(Module):
         channels: Those of the images.
         init: The filters' initialiser.
     """
+
+    _model_types: ClassVar = tuple(f"resnet{depth}" for depth in _BLOCKS)
+    _heads: ClassVar = {"image": "TimmWrapperForImageClassification", None: "TimmWrapperModel"}
+    _spellings: ClassVar = {"layers": ""}
+    _unused: ClassVar = ("*.num_batches_tracked",)
+    _head_path = "fc"
 
     def __init__(
         self,
@@ -93,6 +100,21 @@ class ResNet(Module):
         self.global_pool = nn.GlobalMeanPool()
         self.fc: Any = nn.Dense(before, classes) if classes else ops.identity
 
+    @classmethod
+    def _review(cls, config: Config) -> None:
+        super()._review(config)
+        config.require(global_pool="avg")
+        config.section("model_args").require(global_pool="avg", act_layer="relu", output_stride=32)
+        classes = (*config.shapes.get("fc.weight", ()), 0)[0]
+        head = cls._heads["image" if classes else None]
+        config.settings |= {"architectures": [head], "num_labels": classes, "num_classes": classes}
+
+    @classmethod
+    def _from_config(cls, config: Config, head: Head) -> Self:
+        depth = config.choice("architecture", "", {f"resnet{depth}": depth for depth in _BLOCKS})
+        stem = config.shapes.get("conv1.weight", ())
+        return cls(depth, head.classes, channels=stem[1] if len(stem) == 4 else 3, init=blank)
+
     def features(self, images: Any) -> jax.Array:
         """What the head sees: `(N, 512)`, or `(N, 2048)` at depth 50."""
         x = self.maxpool(self.bn1(self.conv1(images)))
@@ -108,19 +130,4 @@ def resnet(name: FilePath) -> ResNet:
     `name` is a Hugging Face id, such as `"timm/resnet50.a1_in1k"`, or a folder that holds its
     `config.json` and `model.safetensors`.
     """
-    config = hub.read_config(name)
-    depths = {f"resnet{depth}": depth for depth in _BLOCKS}
-    architecture = str(config.get("architecture", config.get("model_type")))
-    if architecture not in depths:
-        raise ValueError(
-            f"Expected one of timm's architectures {list(depths)}; {name} has {architecture!r}."
-        )
-    hub.require(name, config, global_pool="avg")
-    arguments = config.get("model_args") or {}
-    hub.require(name, arguments, global_pool="avg", act_layer="relu", output_stride=32)
-    weights = hub.read_weights(name)
-    classes = len(weights.get("fc.weight", ()))
-    stem = weights.get("conv1.weight")
-    channels = stem.shape[1] if stem is not None and stem.ndim == 4 else 3
-    model = ResNet(depths[architecture], classes, channels=channels, init=nn.init.zeros)
-    return load_torch(model, weights)
+    return load_as(ResNet, name)

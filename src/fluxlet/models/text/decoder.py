@@ -1,0 +1,80 @@
+"""What the models share that predict each token from those before it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from fluxlet import nn
+from fluxlet.models.config import Config
+from fluxlet.models.hub import Settings
+from fluxlet.models.pretrained import Head, Pretrained, blank
+from fluxlet.models.text.padding import at_last_token, checked_batch, over_keys, positions_of
+
+Caches = Sequence[nn.KVCache]
+
+
+class Decoder(Pretrained):
+    """Token ids, `(N, T)`, and a mask of the real ones, to what the head makes of them.
+
+    That is the logits of each token's successor, `(N, T, vocab)`; those of each token's class or of
+    the whole text's, read at its last token; or with no head the last hidden states.
+    """
+
+    _longest: int | None = None
+    """The size of the table of positions, if there is one."""
+
+    def _hidden(
+        self, ids: jax.Array, mask: jax.Array | None, positions: jax.Array, caches: Caches | None
+    ) -> jax.Array:
+        """The last hidden states. `mask` is attention's, over the caches' slots if there are any."""
+        raise NotImplementedError
+
+    def _attentions(self) -> list[nn.MultiHeadAttention]:
+        raise NotImplementedError
+
+    def _embedding(self) -> nn.Embedding:
+        raise NotImplementedError
+
+    def features(self, ids: Any, mask: Any = None) -> jax.Array:
+        """What the head sees, `(N, T, size)`."""
+        ids, mask = checked_batch(ids, mask, self._longest)
+        return self._hidden(ids, over_keys(mask), positions_of(ids, mask), None)
+
+    def __call__(self, ids: Any, mask: Any = None) -> jax.Array:
+        ids, mask = checked_batch(ids, mask, self._longest)
+        x = self.features(ids) if mask is None else self.features(ids, mask=mask)
+        head = getattr(self, self._head_path)
+        if head is None:
+            return x
+        return head(at_last_token(x, mask) if self._head_kind == "sequence" else x)
+
+    def new_caches(self, batch: int, capacity: int) -> list[nn.KVCache]:
+        return [attention.new_cache(batch, capacity) for attention in self._attentions()]
+
+    def next_logits(
+        self, ids: jax.Array, caches: Caches, mask: jax.Array, positions: jax.Array
+    ) -> jax.Array:
+        """`(N, vocab)`, after the last of `ids`. `mask` marks the caches' slots of real tokens."""
+        x = self._hidden(ids, over_keys(mask), positions, caches)
+        return getattr(self, self._head_path)(x[:, -1])
+
+    def _changed_settings(self) -> Settings:
+        weight = getattr(getattr(self, self._head_path), "weight", None)
+        if self._head_kind != "language" or weight is None:
+            return {}
+        return {"tie_word_embeddings": weight.base is self._embedding().weight}
+
+
+def decoder_head(config: Config, head: Head, embedding: nn.Embedding, *, tied: bool) -> Any:
+    """`tied` is the architecture's default."""
+    vocab, size = embedding.weight.shape
+    if head.kind == "language":
+        init = embedding.weight.T if config.flag("tie_word_embeddings", tied) else blank
+        return nn.Dense(size, vocab, bias=False, init=init)
+    if head.kind == "token":
+        keys = [key for key in ("classifier_dropout", "hidden_dropout") if config.has(key)]
+        drop = nn.Dropout(config.rate((*keys, "classifier_dropout")[0], 0.1))
+        bias = config.flag("token_classification_bias", True)
+        return nn.Chain(drop=drop, score=nn.Dense(size, head.classes, bias=bias, init=blank))
+    return head.kind and nn.Dense(size, head.classes, bias=False, init=blank)
