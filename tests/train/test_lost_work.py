@@ -126,3 +126,19 @@ def test_a_change_between_two_fits_is_not_repeated_after_a_save_at_the_seconds_s
     trainer = mean_trainer(optim.Descent(1))
     script([NUMBERS])
     assert (trainer.optimizer.lr, trainer.steps) == (0.5, 2)
+
+
+def test_a_rerun_warns_of_a_changed_adjustment_between_two_fits(tmp_path):
+    def script(rate):
+        trainer, options = mean_trainer(optim.Descent(1)), {"checkpoint": tmp_path / "run"}
+        trainer.fit([NUMBERS], **options)
+        trainer.optimizer.adjust(lr=rate)
+        trainer.fit([NUMBERS], **options)
+        trainer.optimizer.scale_lr(0.5)
+        trainer.fit([NUMBERS], **options)
+
+    script(0.5)
+    script(0.5)
+    with pytest.warns(UserWarning, match="lr is 0.125 in the script, but 0.25 in") as caught:
+        script(0.125)
+    assert len(caught) == 1

@@ -32,6 +32,7 @@ from fluxlet.train.fit_arguments import FitArguments
 from fluxlet.train.history import History
 from fluxlet.train.parallel.single_device import Batches
 from fluxlet.train.progress import Means
+from fluxlet.train.replaced_settings import script_settings, warn_of_replaced
 from fluxlet.train.rewind import Rewind
 from fluxlet.train.step import Step
 
@@ -122,9 +123,11 @@ class Journal:
         self.calls[-1]["loaders"] = loaders
         self.callback_states = [(type(c).__name__, c.state_dict()) for c in callbacks]
 
-    def settings_at(self, epoch: int) -> Settings | None:
-        """Those with which the call that began at `epoch` was first made, if they are recorded."""
-        return next((call.get("settings") for call in self.calls if call["first"] == epoch), None)
+    def settings_at(self, epoch: int, now: Settings) -> Settings | None:
+        """Those with which the call that began at `epoch` was first made, if they can be known."""
+        recorded = next((c.get("settings") for c in self.calls if c["first"] == epoch), None)
+        may_have_changed = len(self.calls) > 1 or self.callback_states
+        return recorded or (None if may_have_changed else now)
 
     def restore_callbacks(self, callbacks: Iterable[Callback]) -> None:
         """Give each of `callbacks` the state of the next unclaimed one of its class."""
@@ -192,16 +195,13 @@ class Resumer:
         if self._state is State.REPLAYING and not self.journal.is_past(epochs.start):
             self._state = State.IDLE
         if call.checkpoint is not None and self._is_ahead(call.checkpoint):
-            script = None if self._state is State.REPLAYING else settings(self._step.pipeline)
-            self._replay(trainer, call.checkpoint)
-            if script and trainer.is_main:
-                self._warn_of_replaced(script, epochs.start)
+            self._replay(trainer, call.checkpoint, epochs.start)
             if trainer.is_main:
                 where = f"step {trainer.steps:,}, after {len(self.journal.rows)} epochs"
                 print(f"Resuming from {call.checkpoint}: {where}", file=sys.stderr)
         elif self._state is State.REPLAYING:
             # Between two calls the script has repeated changes that the file already holds.
-            self._replay(trainer, self._source)
+            self._replay(trainer, self._source, epochs.start)
         if self._state is State.IDLE:
             self.journal.abandon_epoch()
             self.journal.spent = epochs.start
@@ -255,24 +255,6 @@ class Resumer:
         validation = self._validation.position if self._validation else _position(call.validation)
         self.journal.note([training, validation], call.callbacks)
 
-    def _warn_of_replaced(self, script: Settings, first_epoch: int) -> None:
-        """Warn of settings that the file neither began with nor has come to."""
-        now, first = settings(self._step.pipeline), self.journal.settings_at(first_epoch)
-        if first is None and (len(self.journal.calls) > 1 or self.journal.callback_states):
-            return  # The run itself may have changed them.
-        changes = "".join(
-            f"\n  {name} is {text} in the script, but {now[name]} in the file"
-            for name, text in script.items()
-            if text not in (now[name], (first or now).get(name))
-        )
-        if changes:
-            warnings.warn(
-                f"The run goes on with the settings in {self._source}:{changes}\nTo apply the "
-                "script's, call trainer.load(path) and trainer.optimizer.adjust(...), and then fit "
-                "the epochs that are left. To silence this, write the file's in the script.",
-                stacklevel=5,
-            )
-
     def _is_ahead(self, path: FilePath) -> bool:
         if path in self._written:
             return False
@@ -284,10 +266,14 @@ class Resumer:
             check_replaceable(path, self._step)
         return is_ahead
 
-    def _replay(self, trainer: "Trainer", path: FilePath) -> None:
-        asked = self._asked
+    def _replay(self, trainer: "Trainer", path: FilePath, first_epoch: int) -> None:
+        asked, pipeline = self._asked, self._step.pipeline
+        script = script_settings(pipeline, after_a_replay=self._state is State.REPLAYING)
         trainer.load(path)  # Not our own `load`, since a subclass may read more.
         self._state, self._source, self._asked = State.REPLAYING, path, asked
+        if trainer.is_main:
+            now = settings(pipeline)
+            warn_of_replaced(path, script, self.journal.settings_at(first_epoch, now), now)
 
     def _restore(self, trainer: "Trainer", call: FitArguments, end: int) -> None:
         """Put the loaders and callbacks of `call` where the loaded file left them."""

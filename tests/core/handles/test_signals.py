@@ -44,7 +44,15 @@ def test_a_handler_that_is_installed_during_a_span_stays():
     assert (signal.getsignal(signal.SIGUSR1), signal.getsignal(signal.SIGUSR2)) == (max, 1)
 
 
-@pytest.mark.parametrize("transform", [fl.jit, lambda f: lambda w: fl.gradient(f, w)])
+@pytest.mark.parametrize(
+    "transform",
+    [
+        fl.jit,
+        fl.remat,
+        lambda f: lambda w: fl.gradient(f, w),
+        lambda f: lambda w: fl.vmap(lambda x: x * f(w))(np.ones(2, np.float32)),
+    ],
+)
 def test_a_handler_never_sees_a_tracer_but_ctrl_c_abandons_a_trace(transform):
     w, seen = fl.Param(3.0), []
 

@@ -28,7 +28,7 @@ from fluxlet._jax_internals import (
     trace_of,
 )
 from fluxlet.core.arrays import array_signature, is_wide, type_of
-from fluxlet.core.handles import frames
+from fluxlet.core.handles import frames, signals
 from fluxlet.core.handles.frames import Cell, Frame
 from fluxlet.core.rewriting.operation import keeping_operations
 from fluxlet.core.rewriting.rewrite import rewriting_is_on, rewritten
@@ -114,7 +114,11 @@ def stage(
 
     Results of the types `numbers` become arrays. `resized` gives some cells another type.
     """
-    trace = functools.partial(_trace, f, kinds, numbers, resized or {})
+    with signals.tracing:
+        return _under_the_pass(functools.partial(_trace, f, kinds, numbers, resized or {}))
+
+
+def _under_the_pass(trace: Callable[[], Staged]) -> Staged:
     if running_pass.get() or not rewriting_is_on():
         return trace()
     # `call_rewritten` ends a trace early. That breaks a custom derivative which closes over a

@@ -7,7 +7,7 @@ import jax
 
 from fluxlet._jax_internals import differs_by_example
 from fluxlet.core.arrays import as_array
-from fluxlet.core.handles import frames
+from fluxlet.core.handles import frames, signals
 from fluxlet.core.handles.frames import Cell, Frame
 from fluxlet.core.handles.random import RandomStream, advanced, branch
 from fluxlet.core.model.module import is_reference
@@ -102,7 +102,8 @@ class _MappingFrame(Frame):
 
         stacks = [_axis_first(frames.read(cell), axis) for cell, axis in self.axes.items()]
         run = jax.vmap(lambda *inputs: self.run(evaluate, *inputs), 0, (0, None), self.name, size)
-        stacked, shared = map(iter, run(batched, stacks))
+        with signals.tracing:
+            stacked, shared = map(iter, run(batched, stacks))
 
         def take(axis: int | None) -> Contents:
             return next(shared) if axis is None else jax.numpy.moveaxis(next(stacked), 0, axis)

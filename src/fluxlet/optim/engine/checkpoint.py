@@ -1,6 +1,6 @@
 """What a checkpoint says about an optimiser, beside the arrays of its `state`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fluxlet.optim.engine.pipeline import Pipeline
@@ -39,12 +39,22 @@ def describe(pipeline: Pipeline) -> Description:
 
 def settings(pipeline: Pipeline) -> Settings:
     """Every hyperparameter and schedule as text, under a title such as `Adam's lr`."""
+    return {title: " and ".join(texts) for title, texts, _ in _titled(pipeline)}
+
+
+def stated_settings(pipeline: Pipeline) -> Settings:
+    """The `settings` that, if they have changed since a load, owe nothing to what it read."""
+    titled = _titled(pipeline)
+    return {title: texts[0] for title, texts, scaled in titled if len(texts) == 1 and not scaled}
+
+
+def _titled(pipeline: Pipeline) -> Iterator[tuple[str, list[str], bool]]:
+    """Each hyperparameter's title, its values, and whether `scale_lr` has changed it."""
     rules = [type(stage.rule).__name__ for stage in pipeline.stages]
-    return {
-        f"{rule}'s {name}" + f" (rule {number})" * (rules.count(rule) > 1): text
-        for number, (rule, stage) in enumerate(zip(rules, pipeline.stages, strict=True))
-        for name, text in stage.hyperparameters.texts().items()
-    }
+    for number, (rule, stage) in enumerate(zip(rules, pipeline.stages, strict=True)):
+        for name, texts in stage.hyperparameters.texts().items():
+            title = f"{rule}'s {name}" + f" (rule {number})" * (rules.count(rule) > 1)
+            yield title, texts, name == "lr" and stage.hyperparameters.was_scaled
 
 
 def prepare_load(pipeline: Pipeline, saved: Description, saved_shapes: Shapes) -> PreparedLoad:

@@ -35,6 +35,9 @@ class Hyperparameters:
     where that number multiplies `schedules[k - 1]`.
     """
 
+    was_scaled = False
+    """Whether `scale_rate` has been called since the last load of a checkpoint."""
+
     def __init__(self, rule: Rule, rows: int, dtype: np.dtype) -> None:
         self.rule, self.dtype = rule, dtype
         self.schedules: tuple[Callable, ...] = ()
@@ -89,6 +92,7 @@ class Hyperparameters:
         floor = np.where(table[rows, -1] == 0, np.minimum(rates, minimum), 0)
         table[rows, self.columns["lr"]] = np.maximum(rates * factor, floor)
         self.table.set_value(table)
+        self.was_scaled = True
 
     def current_rules(self) -> list[Rule]:
         """For each row, the rule with the values that its next update will use."""
@@ -115,7 +119,12 @@ class Hyperparameters:
     def prepare_record(self, record: Sequence[Any]) -> Callable[[], None]:
         """Check what `record` gave, and return the function that takes up its schedules."""
         schedules = tuple(from_record(entry, self.functions) for entry in record)
-        return lambda: self._use(schedules)
+
+        def commit() -> None:
+            self._use(schedules)
+            self.was_scaled = False
+
+        return commit
 
     def tick(self, updated: Array) -> None:
         """Count an update in the rows where `updated` is true."""
@@ -134,14 +143,14 @@ class Hyperparameters:
             object.__setattr__(rule, name, value)
         return rule
 
-    def texts(self) -> dict[str, str]:
+    def texts(self) -> dict[str, list[str]]:
         """Each hyperparameter as it might be written, with every value that it has in some row."""
         table, texts = _decimal(self._host(self.table)), {}
         for name, column in self.columns.items():
             values = [str(value) for value in table[:, column].tolist()]
             if name == "lr":
                 values = list(map(self._rate_text, values, table[:, -1].astype(int)))
-            texts[name] = " and ".join(dict.fromkeys(values))
+            texts[name] = list(dict.fromkeys(values))
         return texts
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -1,0 +1,33 @@
+"""Telling the user that a checkpoint has replaced hyperparameters that the script has changed."""
+
+import warnings
+
+from fluxlet.io.atomic_write import FilePath
+from fluxlet.optim.engine.checkpoint import Settings, settings, stated_settings
+from fluxlet.optim.engine.pipeline import Pipeline
+
+
+def script_settings(pipeline: Pipeline, after_a_replay: bool) -> Settings:
+    """What the script asks for. After a replay, its changes lie on top of the file's last state."""
+    return stated_settings(pipeline) if after_a_replay else settings(pipeline)
+
+
+def warn_of_replaced(
+    path: FilePath, script: Settings, first: Settings | None, now: Settings
+) -> None:
+    """Warn of what differs both from the file's settings `now` and from its `first` for this call.
+
+    A difference from only one is the run's own doing, as when a callback has lowered the rate.
+    """
+    changes = "".join(
+        f"\n  {name} is {text} in the script, but {now[name]} in the file"
+        for name, text in script.items()
+        if first is not None and text not in (now[name], first.get(name))
+    )
+    if changes:
+        warnings.warn(
+            f"The run goes on with the settings in {path}:{changes}\nTo apply the script's, call "
+            "trainer.load(path) and trainer.optimizer.adjust(...), and then fit the epochs that "
+            "are left. To silence this, write the file's in the script.",
+            stacklevel=6,
+        )
