@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
+import jax
 import numpy as np
 
 from fluxlet.core import Jit
@@ -16,6 +17,7 @@ from fluxlet.train.batch_arguments import Arguments, Withheld, parts_of
 from fluxlet.tree import Tree, isleaf
 
 _NOT_NUMBERS = "OSUTMm"  # Objects, text, dates and durations.
+_JAX_TYPES: set[type] = set()  # Kept, since `isinstance` is slow for JAX's arrays.
 
 
 class BatchJit(Jit):
@@ -80,12 +82,16 @@ def _stand_in(length: int, report: Callable[[], None]) -> object:
 def _holds_text(values: Iterable[Tree]) -> bool:
     """A quick test, since it runs at every step."""
     for x in values:
+        if type(x) in _JAX_TYPES:
+            continue
         if isinstance(x, np.ndarray):
             if x.dtype.kind in _NOT_NUMBERS:
                 return True
         elif isleaf(x):
             if isinstance(x, (str, bytes)):
                 return True
+            if isinstance(x, jax.Array):
+                _JAX_TYPES.add(type(x))
         elif type(x) is dict:
             if _holds_text(x.values()):
                 return True
