@@ -1,5 +1,6 @@
 """Finding a pretrained model's files, in a folder or on Hugging Face."""
 
+import functools
 import json
 import os
 import re
@@ -79,11 +80,15 @@ def weight_files(folder: Path) -> list[Path]:
     """The one file of weights, or else those that the index lists."""
     if (folder / WEIGHTS).is_file() or not (folder / INDEX).is_file():
         return [required(folder, WEIGHTS)]
+    return [required(folder, name) for name in _shards(folder)]
+
+
+def _shards(folder: Path) -> list[str]:
     listed = parsed((folder / INDEX).read_bytes(), folder / INDEX).get("weight_map")
     names = list(listed.values()) if isinstance(listed, dict) else []
     if not names or not all(isinstance(name, str) and Path(name).name == name for name in names):
         raise ValueError(f"Expected a weight_map to files of the same folder in {folder / INDEX}.")
-    return [required(folder, name) for name in dict.fromkeys(names)]
+    return list(dict.fromkeys(names))
 
 
 def located(name: FilePath, revision: str | None = None, *, weights: bool = False) -> Path:
@@ -98,20 +103,39 @@ def located(name: FilePath, revision: str | None = None, *, weights: bool = Fals
         return folder
     if isinstance(name, os.PathLike) or folder.exists() or not _HUB_ID.fullmatch(name):
         raise FileNotFoundError(f"Expected a folder or a Hugging Face id; got {str(name)!r}.")
-    wanted = [WEIGHTS, INDEX, "model-*-of-*.safetensors"] if weights else []
-    return _downloaded(name, revision, [CONFIG, *COMPANIONS, *wanted])
+    folder = _fetched(name, CONFIG, revision).parent
+    # The folder is named after the commit, so all files are of one version.
+    fetch = functools.partial(_fetch_if_there, name, folder.name)
+    for filename in COMPANIONS:
+        fetch(filename)
+    if weights and not fetch(WEIGHTS):
+        for filename in _shards(folder) if fetch(INDEX) else [WEIGHTS]:
+            _fetched(name, filename, folder.name)
+    return folder
 
 
-def _downloaded(name: str, revision: str | None, patterns: list[str]) -> Path:
+def _fetched(name: str, filename: str, revision: str | None) -> Path:
     try:
-        from huggingface_hub import snapshot_download
+        from huggingface_hub import hf_hub_download
     except ImportError:
         raise ImportError(
             f"There is no folder {name!r}, and fetching it from Hugging Face needs the "
             "huggingface_hub package, which Fluxlet's `models` extra installs."
         ) from None
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+        return Path(hf_hub_download(name, filename, revision=revision))
     except Exception as error:
         error.add_note(f"There is no folder {name!r}, so it was taken for a Hugging Face id.")
         raise
+
+
+def _fetch_if_there(name: str, commit: str, filename: str) -> bool:
+    from huggingface_hub import errors, try_to_load_from_cache
+
+    # The cache also remembers that a commit lacks a file.
+    if (known := try_to_load_from_cache(name, filename, revision=commit)) is not None:
+        return isinstance(known, str)
+    try:
+        return _fetched(name, filename, commit).is_file()
+    except errors.EntryNotFoundError:
+        return False
