@@ -52,7 +52,7 @@ def test_a_replaced_layer_is_the_one_that_runs():
 def test_an_activation_after_a_layer_compiles_as_if_it_were_the_layers_own(code):
     def program(*layers):
         model = nn.Chain(*layers)
-        step = fl.jit(lambda x: fl.gradient(lambda x: model(x).sum(), x))
+        step = fl.jit(lambda x: fl.gradient(lambda x: model(x).sum(), x, training=True))
         return step.lower(np.ones(IMAGES, np.float32)).as_text()
 
     apart, together = (Case(code.format(end), IMAGES).build() for end in ("", ", relu"))

@@ -121,7 +121,9 @@ def test_the_backward_pass_uses_the_forward_mask(wrap):
         y = wrap(layer)(x)
         return y.sum(), y
 
-    (_, y), gradient = fl.jit(lambda x: fl.value_and_gradient(loss, x, has_aux=True))(ONES)
+    (_, y), gradient = fl.jit(
+        lambda x: fl.value_and_gradient(loss, x, has_aux=True, training=True)
+    )(ONES)
     np.testing.assert_array_equal(gradient, y)
     assert set(np.ravel(y)) == {0, 2}
 

@@ -198,7 +198,7 @@ class MultiHeadAttention(Sized):
     def _attend(
         self, q: jax.Array, k: jax.Array, v: jax.Array, with_weights: bool, **options: Any
     ) -> tuple[jax.Array, jax.Array | None]:
-        drop = self.dropout if self.training else 0
+        drop = self.dropout if self.dropout and self.training else 0
         with self._own_randomness():
             y = attention(q, k, v, scale=self.scale, dropout=drop, **options)
         weights = attention_weights(q, k, scale=self.scale, **options) if with_weights else None

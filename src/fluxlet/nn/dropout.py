@@ -26,8 +26,9 @@ class Dropout(Layer):
         self.random = RandomStream()
 
     def __call__(self, x: Any) -> jax.Array:
-        key = self.random.next_key() if self.training else None
-        return dropout(x, self.p, training=self.training, shared_axes=self.shared_axes, key=key)
+        drops = self.p != 0 and self.training
+        key = self.random.next_key() if drops else None
+        return dropout(x, self.p, training=drops, shared_axes=self.shared_axes, key=key)
 
 
 class AlphaDropout(Layer):

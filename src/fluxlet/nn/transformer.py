@@ -152,4 +152,4 @@ class TransformerBlock(Sized):
     def _dropped(self, x: jax.Array) -> jax.Array:
         attention = self._inner_attention()
         with nullcontext() if attention is None else attention._own_randomness():
-            return dropout(x, self.dropout, training=self.training)
+            return dropout(x, self.dropout, training=self.dropout != 0 and self.training)

@@ -6,7 +6,17 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlet.core import Buffer, Jit, Names, Param, RandomStream, as_array, eagerly, mirror
+from fluxlet.core import (
+    Buffer,
+    Jit,
+    Names,
+    Param,
+    RandomStream,
+    as_array,
+    eagerly,
+    mirror,
+    testmode,
+)
 from fluxlet.optim.engine.state import place_beside, working_dtype
 from fluxlet.optim.rules.validation import Range
 
@@ -33,7 +43,7 @@ class EMA:
     def __init__(self, model: Any, decay: float = 0.999) -> None:
         self._share = Buffer(as_array(np.zeros(()), np.float32))
         self.decay = decay
-        self.model = copy.deepcopy(model)
+        self.model = testmode(copy.deepcopy(model))
         copies = Names(self.model).handles
         self._pairs = [
             (handle.base, copies[path].base)

@@ -55,7 +55,7 @@ def test_the_backward_pass_uses_the_same_mask(transform):
         y = dropout(x)
         return (y**2).sum(), y
 
-    (_, y), grad = fl.value_and_gradient(loss, x, has_aux=True)
+    (_, y), grad = fl.value_and_gradient(loss, x, has_aux=True, training=True)
     assert 0 < (y == 0).sum() < 64
     np.testing.assert_array_equal(grad, 4 * y)
 

@@ -32,7 +32,7 @@ def test_held_writes_are_kept_only_where_asked():
     @fl.jit
     def step(keep):
         with held_writes() as writes:
-            fl.gradient(lambda x: counter(x), 1.0)
+            fl.gradient(lambda x: counter(x), 1.0, training=True)
         writes.commit(where=keep)
 
     for keep in (True, False, True):

@@ -14,7 +14,7 @@ def test_the_automatic_mode_is_training_inside_a_gradient():
     compiled = fl.jit(model)
     model(X), compiled(X), fl.gradient(total, model, X, training=False)
     assert int(model.layers[0].calls) == 0
-    fl.gradient(total, model, X), fl.gradient(lambda x: compiled(x).sum(), X)
+    fl.gradient(total, model, X), fl.gradient(lambda x: compiled(x).sum(), X, training=True)
     assert int(model.layers[0].calls) == 2
     assert not model.training
 
@@ -35,7 +35,7 @@ def test_pins(pin, mode, inside, outside):
     tree = {"a": [layer]}
     assert pin(tree, mode) is tree
     assert layer.training is outside
-    assert fl.gradient(lambda x: x * layer.training, 1.0) == inside
+    assert fl.gradient(lambda x: x * layer.training, 1.0, training=True) == inside
 
 
 @pytest.mark.parametrize("mode", ["train", 1, 0.0, [], np.ones(2)])

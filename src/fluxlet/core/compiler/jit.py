@@ -13,6 +13,7 @@ from fluxlet.core.compiler.program import STALE, Binding, Platforms, Program, pr
 from fluxlet.core.compiler.program_cache import CallKey, Forms, ProgramCache, Tokens, tick
 from fluxlet.core.compiler.recompile_reason import reason
 from fluxlet.core.compiler.trace_checks import refuse_new_leaks, refuse_old_leaks, warn_of_unwatched
+from fluxlet.core.compiler.trained_layers import TrainedLayers
 from fluxlet.core.handles import frames, signals
 from fluxlet.core.handles.frames import Cell, current_frame
 from fluxlet.core.handles.handle import Handle
@@ -116,6 +117,7 @@ class Jit(Transformed):
         for program in reversed(forms.get(form, [])):
             if binding := program.bind(watch):
                 program.last_used = tick()
+                program.trained.report(watch)
                 return binding
         return self._trace(request, watch, forms)
 
@@ -123,14 +125,17 @@ class Jit(Transformed):
         self.reason = reason(*self._latest, watch) if self._latest else "the first call"
         widens = request.is_in_float64(watch)
         layers = [member for member in watch.members if isinstance(member, Module)]
-        generators = Generators(watch)
+        generators, trained = Generators(watch), TrainedLayers()
         with restored_on_error(layers), naming_layers(layers), refusing_leaks():
-            with frames.listening(generators.note):
+            with frames.listening(generators.note), trained.recording():
                 staged = request.trace(widens)
             after, surroundings, form = request.survey()
             refuse_new_leaks(watch, after)
             program = Program(staged, after, self._name, widens=widens)
             self._check(program, [after, program.watch_unreached()], generators)
+        program.trained = trained
+        trained.locate(after)
+        trained.report(after)
         binding = None if _edits_modules(watch, after) else program.bind(after)
         self._latest = (after if binding else watch).tokens, program
         self._count()

@@ -9,6 +9,7 @@ import jax
 
 from fluxlet._jax_internals import nans_are_debugged
 from fluxlet.core.arrays import array_signature, placement, private_copy, unrounded, x64_if
+from fluxlet.core.compiler.trained_layers import TrainedLayers
 from fluxlet.core.handles import frames
 from fluxlet.core.handles.frames import Cell, Revision
 from fluxlet.core.handles.locking import ATOMIC, LOCK
@@ -55,6 +56,7 @@ class Program:
         self.executable: Function | MaybeNone = None
         self.changes_signatures: bool | None = None
         self.last_used = 0
+        self.trained = TrainedLayers()
 
     def cells_in(self, watch: Watch) -> list[Cell] | None:
         """The cells to run on for the objects of `watch`, or None if they are not ours."""

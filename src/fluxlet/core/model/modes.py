@@ -8,8 +8,15 @@ import numpy as np
 
 from fluxlet.core.handles.handle import Handle, handles
 from fluxlet.core.handles.locking import atomic
-from fluxlet.core.handles.param import Param
-from fluxlet.core.model.module import Module, automatic_mode, modules
+from fluxlet.core.handles.param import Buffer, Param
+from fluxlet.core.handles.random import holds_numbers
+from fluxlet.core.model.module import (
+    Module,
+    TrainingListener,
+    automatic_mode,
+    modules,
+    training_listener,
+)
 from fluxlet.core.model.paths import Names
 from fluxlet.tree import Tree, TreeT, walk
 
@@ -22,12 +29,14 @@ class Flags(TypedDict):
 
 
 @contextmanager
-def mode(training: bool) -> Iterator[None]:
-    """Set the automatic mode inside the block."""
+def mode(training: bool, listener: TrainingListener | None = None) -> Iterator[None]:
+    """Set the automatic mode inside the block. `listener` is told of each layer that follows it."""
     token = automatic_mode.set(checked_training(training))
+    listening = training_listener.set(listener)
     try:
         yield
     finally:
+        training_listener.reset(listening)
         automatic_mode.reset(token)
 
 
@@ -81,11 +90,17 @@ def unfreeze(tree: TreeT) -> TreeT:
 
 def uses_batch_statistics(layer: Module) -> bool:
     """Whether a normalisation layer should use its batch's statistics and update its own."""
-    if layer._pinned is not None or not layer.training:
+    if layer._pinned is not None or not automatic_mode.get():
         return layer.training
     own = handles(layer)
     deciding = [handle for handle in own if isinstance(handle, Param)] or own
-    return not (deciding and all(handle.frozen for handle in deciding))
+    return not (deciding and all(handle.frozen for handle in deciding)) and layer.training
+
+
+def unpinned_buffers(layer: Module) -> set[Buffer]:
+    """The Buffers under `layer`, apart from random state and those of layers with a pinned mode."""
+    visits = walk(layer, lambda node: isinstance(node, Module) and node._pinned is not None)
+    return {v.node for v in visits if isinstance(v.node, Buffer) and holds_numbers(v.node)}
 
 
 def flags(tree: Tree) -> Flags:

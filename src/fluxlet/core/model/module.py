@@ -20,6 +20,10 @@ from fluxlet.tree.traversal import by_path
 
 automatic_mode = contextvars.ContextVar("training", default=False)
 
+TrainingListener = Callable[["Module"], None]
+training_listener = contextvars.ContextVar[TrainingListener | None]("listener", default=None)
+"""Is told of each layer that trains although nobody has asked for that in so many words."""
+
 Observer = Callable[["Module", Function, tuple[object, ...], dict[str, object]], Tree]
 observer = contextvars.ContextVar[Observer | None]("observer", default=None)
 """Makes every call of a Module in its place, while shapes are being worked out."""
@@ -93,7 +97,11 @@ class Module(Printed):
     def training(self) -> bool:
         """The mode in force: as pinned, or else true inside a gradient computation."""
         frames.depends_on(self)
-        return automatic_mode.get() if self._pinned is None else self._pinned
+        if self._pinned is not None:
+            return self._pinned
+        if listener := training_listener.get():
+            listener(self)
+        return automatic_mode.get()
 
     @training.setter
     def training(self, value: object) -> None:

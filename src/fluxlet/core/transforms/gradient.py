@@ -13,7 +13,6 @@ from fluxlet.core.handles.frames import Cell, Frame
 from fluxlet.core.handles.handle import Handle
 from fluxlet.core.handles.locking import LOCK
 from fluxlet.core.model.grads import Grads, Index, indexed_grads
-from fluxlet.core.model.modes import checked_training, mode
 from fluxlet.core.model.module import Module
 from fluxlet.core.model.params import (
     Params,
@@ -25,19 +24,21 @@ from fluxlet.core.model.params import (
 from fluxlet.core.tracing.leaks import refusing_leaks
 from fluxlet.core.tracing.packing import FLOATS, pack
 from fluxlet.core.tracing.rewritten_calls import call_rewritten, pulled_back
+from fluxlet.core.transforms.mode_check import UNSTATED, ModeCheck
 from fluxlet.core.transforms.untrained_check import BARE_ARRAY, untrained
 from fluxlet.core.types import Contents, Function
 from fluxlet.tree import Layout, Tree, Visit, first_leaves, walk
 
 
-def gradient(f: Function, wrt: Tree, *args: object, training: bool = True) -> Tree:
+def gradient(f: Function, wrt: Tree, *args: object, training: bool = UNSTATED) -> Tree:
     """The gradient of the scalar `f(wrt, *args)` with respect to `wrt`.
 
     If `wrt` holds Params, the result is a `Grads`: frozen Params are absent from it, and the uses
     of a tie are summed. Bare arrays beside them get no gradient, and a warning says so. Otherwise
     the result has the structure of `wrt`, with None for what is not floating. If `wrt` is
     `fl.params(...)`, then `f(*args)` is called. Layers whose mode is not pinned run in the mode
-    `training`.
+    `training`. If that is not given, a layer that trains outside `wrt` gets a warning, and stores
+    no statistics unless some Param is being differentiated.
 
     ```pycon
     >>> model = nn.Dense(2, 1)
@@ -53,7 +54,7 @@ def gradient(f: Function, wrt: Tree, *args: object, training: bool = True) -> Tr
 
 
 def value_and_gradient(
-    f: Function, wrt: Tree, *args: object, has_aux: bool = False, training: bool = True
+    f: Function, wrt: Tree, *args: object, has_aux: bool = False, training: bool = UNSTATED
 ) -> tuple[Tree, Tree]:
     """`(value, gradient)`; or `((value, aux), gradient)` if `f` returns `(value, aux)`."""
     return _value_and_gradient(_GradientFrame(has_aux, training), f, wrt, args)
@@ -61,7 +62,7 @@ def value_and_gradient(
 
 def reached_gradient(f: Function, wrt: Tree) -> tuple[Tree, Grads, set[Cell]]:
     """`value_and_gradient(f, wrt, has_aux=True)`, and the Params that `f` read."""
-    frame = _GradientFrame(has_aux=True, training=True)
+    frame = _GradientFrame(has_aux=True, training=UNSTATED)
     return *_value_and_gradient(frame, f, wrt, ()), frame.reached
 
 
@@ -71,7 +72,7 @@ def backward(f: Function, wrt: Tree, *args: object) -> jax.Array:
     found = params_among(trainable_visits(wrt))
     if not found:
         raise TypeError("fl.backward needs Params to add into; for bare arrays, use fl.gradient.")
-    frame = _GradientFrame(has_aux=False, training=True)
+    frame = _GradientFrame(has_aux=False, training=UNSTATED)
     value, grads = _for_params(frame, f, wrt, found, args)
     with LOCK:
         reached = [param for param in grads.params if param in frame.reached]
@@ -84,7 +85,7 @@ class _GradientFrame(Frame):
 
     def __init__(self, has_aux: bool, training: bool) -> None:
         super().__init__()
-        self.has_aux, self.training = has_aux, checked_training(training)
+        self.has_aux, self.training = has_aux, training
         self.variables: dict[Cell, jax.Array] = {}
         self.reached: set[Cell] = set()
 
@@ -95,14 +96,15 @@ class _GradientFrame(Frame):
         return self.variables[cell]
 
     def differentiate(
-        self, f: Callable[[list[jax.Array]], Tree], point: list[jax.Array]
+        self, f: Callable[[list[jax.Array]], Tree], point: list[jax.Array], wrt: Tree
     ) -> tuple[Tree, list[jax.Array]]:
         """The result of `f` at `point` and its gradients. What `f` wrote is then passed on."""
         packing = None
+        modes = ModeCheck(self.training, wrt, inside_training=_trains_params(self.parent))
 
         def evaluate(variables: list[jax.Array]) -> tuple[jax.Array, Tree]:
             nonlocal packing
-            with mode(self.training):
+            with modes.running():
                 value, aux = self._checked(call_rewritten(lambda: f(variables)))
             arrays, packing = pack(aux, made_in=self)
             return value, (arrays, list(self.written.values()))
@@ -110,10 +112,12 @@ class _GradientFrame(Frame):
         run = functools.partial(self.run, evaluate)
         with signals.tracing, refusing_leaks():
             value, pull_back, (arrays, written) = jax.vjp(run, point, has_aux=True)
+        self.written = dict(zip(self.written, written, strict=True))
+        modes.settle(self, self.variables)
         # Some of JAX's backward rules narrow their constants unless x64 is on.
         with x64_if(any(map(is_wide, (value, *point)))):
             (gradients,) = pulled_back(pull_back, jnp.ones_like(value))
-        frames.write(dict(zip(self.written, written, strict=True)))
+        frames.write(self.written)
         assert packing
         # JAX's complex gradient is the conjugate of the direction of steepest ascent.
         gradients = [g.conj() if jnp.iscomplexobj(g) else g for g in gradients]
@@ -169,7 +173,7 @@ def _for_params(
 
     with LOCK:
         point = [param.value for param in live]
-    result, gradients = frame.differentiate(at, point)
+    result, gradients = frame.differentiate(at, point, wrt)
     if live and frame.values.keys().isdisjoint(found):
         warnings.warn(
             "The loss read none of the model's Params, so nothing will train. Call the model "
@@ -203,8 +207,17 @@ def _for_arrays(
         return layout.build([replaced.get(place, leaf) for place, leaf in enumerate(rest)])
 
     point = [as_array(leaves[place]) for place in chosen]
-    result, gradients = frame.differentiate(lambda values: f(build(leaves, values), *args), point)
+    result, gradients = frame.differentiate(lambda xs: f(build(leaves, xs), *args), point, wrt)
     return result, build([None] * len(leaves), gradients)
+
+
+def _trains_params(frame: Frame | None) -> bool:
+    """Whether `frame`, or one outside it, differentiates a Param."""
+    if frame is None:
+        return False
+    return (isinstance(frame, _GradientFrame) and bool(frame.variables)) or _trains_params(
+        frame.parent
+    )
 
 
 def _check_function(f: object) -> None:
