@@ -200,3 +200,15 @@ def test_a_lowering_rule_can_tell_what_its_program_is_for():
         lowering_platforms=("cpu",)
     )
     assert seen == [(False, True), (True, True), (False, False)]
+
+
+def test_forgetting_traces_frees_them_and_keeps_what_is_compiled():
+    traces = []
+    compiled = jax.jit(lambda x: traces.append(x.shape) or x)
+    compiled(np.ones(2))
+    cache = sys.modules["jax._src.interpreters.partial_eval"].trace_to_jaxpr
+    assert cache.cache_info().currsize > 0
+    internals.forget_traces()
+    assert cache.cache_info().currsize == 0
+    compiled(np.ones(2))
+    assert traces == [(2,)]

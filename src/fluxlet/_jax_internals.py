@@ -185,6 +185,14 @@ def after_each_compilation(callback: Callable[[], None]) -> None:
     jax.monitoring.register_event_duration_secs_listener(listen)
 
 
+def forget_traces() -> None:
+    """Empty the one cache of JAX's that has no bound: each jitted function's trace for each shape.
+
+    `jax.clear_caches` would also throw away what the user's own `jax.jit` has compiled.
+    """
+    sys.modules["jax._src.interpreters.partial_eval"].trace_to_jaxpr.cache_clear()
+
+
 # Lowering.
 
 

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Hashable, Iterable
 from typing import TypeAlias
 
+from fluxlet._jax_internals import forget_traces
 from fluxlet.core.compiler.program import Binding, Program
 from fluxlet.core.handles.locking import LOCK
 from fluxlet.core.model.module import Module
@@ -15,6 +16,7 @@ MAX_PROGRAMS = 128
 """Each takes megabytes and dozens of memory maps, of which Linux allows a process 65,530."""
 
 _MAX_BINDINGS = 256
+_DROPS_BETWEEN_SWEEPS = 16
 
 CallKey: TypeAlias = tuple[Hashable, ...]
 """The settings and the skimmed arguments of a call."""
@@ -34,6 +36,7 @@ class ProgramCache:
     def __init__(self) -> None:
         self.bindings: dict[CallKey, Binding] = {}
         self._forms: dict[Tokens, Forms] = {}
+        self._dropped = 0
 
     def forms(self, surroundings: Tokens) -> Forms:
         return self._forms.get(surroundings, {})
@@ -71,6 +74,9 @@ class ProgramCache:
                 if not forms[form]:
                     del forms[form]
         self._forms = {tokens: forms for tokens, forms in self._forms.items() if forms}
+        self._dropped += 1
+        if self._dropped % _DROPS_BETWEEN_SWEEPS == 0:
+            forget_traces()  # JAX would keep the parts of the programs, such as `jnp.tanh`'s.
 
 
 def _forget(owner: "weakref.ref[ProgramCache]", key: CallKey, _: object) -> None:

@@ -57,7 +57,7 @@ def with_backward(
     differentiable = jax.custom_jvp(outputs_only, nondiff_argnums=(0,))
     differentiable.defjvp(jvp, symbolic_zeros=True)
 
-    @functools.cache
+    @functools.lru_cache(maxsize=1024)
     def compiled(options: tuple[Any, ...]) -> Callable[..., Arrays]:
         # Under jit, layers of equal shape are traced and differentiated only once.
         return jax.jit(functools.partial(differentiable, options))
