@@ -4,11 +4,13 @@ import functools
 import json
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias, TypeVar
 
 from fluxlet.io.atomic_write import FilePath
 
+Made = TypeVar("Made")
 Settings: TypeAlias = dict[str, Any]
 """What a JSON file holds."""
 
@@ -40,6 +42,7 @@ class Files:
 
     def __init__(self, folder: Path, contents: dict[str, bytes]) -> None:
         self.folder, self.contents = folder, contents
+        self._derived: dict[Callable[[Files], Any], Any] = {}
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -49,6 +52,18 @@ class Files:
     def settings(self, name: str) -> Settings:
         """What a JSON file holds; nothing if the model has no such file."""
         return parsed(self.contents.get(name, b"{}"), self.folder / name)
+
+    def text(self, name: str) -> str:
+        return self.contents[name].decode("utf-8-sig")
+
+    def derived(self, make: "Callable[[Files], Made]") -> Made:
+        """`make(self)`, computed once."""
+        if make not in self._derived:
+            self._derived[make] = make(self)
+        return self._derived[make]
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.folder, self.contents)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self  # Nothing changes it.

@@ -8,21 +8,19 @@ import jax
 from fluxlet import nn
 from fluxlet.models.config import Config
 from fluxlet.models.hub import Settings
-from fluxlet.models.pretrained import Head, Pretrained, blank
+from fluxlet.models.pretrained import Head, blank
 from fluxlet.models.text.padding import at_last_token, checked_batch, over_keys, positions_of
+from fluxlet.models.text.tokens import TextModel
 
 Caches = Sequence[nn.KVCache]
 
 
-class Decoder(Pretrained):
+class Decoder(TextModel):
     """Token ids, `(N, T)`, and a mask of the real ones, to what the head makes of them.
 
     That is the logits of each token's successor, `(N, T, vocab)`; those of each token's class or of
     the whole text's, read at its last token; or with no head the last hidden states.
     """
-
-    _longest: int | None = None
-    """The size of the table of positions, if there is one."""
 
     def _hidden(
         self, ids: jax.Array, mask: jax.Array | None, positions: jax.Array, caches: Caches | None
