@@ -170,8 +170,8 @@ def test_an_attribute_that_only_shares_the_name_of_a_method_is_not_watched(compi
         return jnp.sum(model().mean()) * run.scale + next(traces)
 
     step = compiled(loss, One())
-    for run.mean in run.sum, 1.0, 2.0:
-        run.sum += 1
+    for count in range(3):
+        run.mean, run.sum = count / 2, count
         assert step() == 2
 
 
