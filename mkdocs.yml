@@ -30,6 +30,7 @@ nav:
       - reference/init.md
       - reference/ops.md
       - reference/losses.md
+      - reference/metrics.md
       - reference/optim.md
       - reference/schedules.md
       - reference/data.md

@@ -212,3 +212,14 @@ def test_forgetting_traces_frees_them_and_keeps_what_is_compiled():
     assert cache.cache_info().currsize == 0
     compiled(np.ones(2))
     assert traces == [(2,)]
+
+
+def test_part_of_a_scans_body_can_be_run_alone():
+    def loop(scale, xs):
+        return jax.lax.scan(lambda total, x: (total + jnp.sin(x) * scale, None), scale, xs)[0]
+
+    (equation,) = jax.make_jaxpr(loop)(jnp.float32(2), jnp.ones(3)).eqns
+    (body,) = internals.bodies_of(equation)
+    assert internals.scan_inputs(equation) == (range(1, 2), range(2, 3))
+    sine, x = body.eqns[0], internals.open_jaxpr(body).invars[2]
+    assert internals.evaluate_part(body, [sine], {x: jnp.float32(0)}, sine.outvars) == [0]

@@ -1,6 +1,17 @@
 """Deep learning on JAX, with plain-object models, one compiled step and fast CPU kernels."""
 
-from fluxlet import _namespaces, _old_modules, _process, data, losses, models, nn, ops, optim
+from fluxlet import (
+    _namespaces,
+    _old_modules,
+    _process,
+    data,
+    losses,
+    metrics,
+    models,
+    nn,
+    ops,
+    optim,
+)
 from fluxlet._info import __version__ as __version__
 from fluxlet._info import info
 from fluxlet.core import (
@@ -79,6 +90,7 @@ __all__ = [
     "load_state",
     "load_torch",
     "losses",
+    "metrics",
     "models",
     "modules",
     "next_key",

@@ -7,7 +7,7 @@ then says which one broke. The linter keeps `jax.core` and `jax._src` out of eve
 import functools
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import CodeType
 from typing import Any, TypeAlias
@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.core
 import jax.extend.core
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from jax.interpreters import mlir
 
 # Traces. A handle must know under which of JAX's transforms it is read, and JAX does not say.
@@ -91,6 +91,8 @@ def slice_type(kind: ArrayType) -> ArrayType:
 
 # Jaxprs. The manual names their classes, but not how to read or edit one.
 
+AnyJaxpr: TypeAlias = Jaxpr | ClosedJaxpr
+
 
 def open_jaxpr(jaxpr: Jaxpr | ClosedJaxpr) -> Jaxpr:
     """`jaxpr` without the values of its constants."""
@@ -106,6 +108,29 @@ def edited(jaxpr: Any, **parts: list[Any]) -> Any:
 def linear_jaxpr(pull_back: Any) -> Jaxpr:
     """The tangents' program, which a function from `jax.vjp` runs backwards."""
     return open_jaxpr(pull_back.jaxpr)
+
+
+def bodies_of(equation: JaxprEqn) -> list[AnyJaxpr]:
+    """The jaxprs among the parameters of `equation`, with their constants."""
+    values = (v if isinstance(v, tuple) else (v,) for v in equation.params.values())
+    return [body for bodies in values for body in bodies if isinstance(body, AnyJaxpr)]
+
+
+def scan_inputs(equation: JaxprEqn) -> tuple[range, range]:
+    """The places of a scan's carry, and of the arrays that it slices, among its operands."""
+    first, carried = equation.params["num_consts"], equation.params["num_carry"]
+    return range(first, first + carried), range(first + carried, len(equation.invars))
+
+
+def evaluate_part(
+    jaxpr: AnyJaxpr,
+    equations: Sequence[JaxprEqn],
+    known: Mapping[Var, Any],
+    outputs: Sequence[Var | Literal],
+) -> list[jax.Array]:
+    """Any values of `jaxpr`, from some of its equations and the `known` values that they use."""
+    part = open_jaxpr(jaxpr).replace(eqns=equations, invars=list(known), outvars=list(outputs))
+    return eval_jaxpr(part, getattr(jaxpr, "consts", ()), *known.values())
 
 
 def is_call_of(equation: JaxprEqn, function: Callable[..., Any]) -> bool:

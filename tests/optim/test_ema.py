@@ -46,3 +46,34 @@ def test_it_follows_a_model_that_a_trainer_then_shards():
 def test_the_decay_is_checked():
     with pytest.raises(ValueError, match="decay must be from 0 to 1"):
         optim.EMA(nn.Dense(1, 1), 99.9)
+
+
+def rising(n):
+    """A Trainer whose weight goes 0, 1, 2, with an update after each `n` steps."""
+    rule = optim.Chain(optim.AccumGrad(n), optim.Descent(1))
+    return fl.Trainer(fl.Param(0.0), lambda w, x: -w * x.mean(), rule)
+
+
+def test_it_moves_with_updates_and_not_with_accumulated_steps():
+    trainer = rising(4)
+    average = optim.EMA(trainer.model, 0.5)
+
+    class Average(fl.callbacks.Callback):
+        def on_step(self, trainer, metrics):
+            average.update()
+
+    trainer.fit([np.ones(1)] * 9, callbacks=[Average()], progress=False)
+    assert average.model.value == 1.25
+
+
+def test_a_call_in_mid_window_takes_in_an_update_that_it_has_not_seen():
+    trainer = rising(4)
+    average = optim.EMA(trainer.model, 0.5)
+    for step in range(9):
+        trainer.step(np.ones(1))
+        if step % 4 == 0:
+            average.update()
+    assert average.model.value == 1.25
+    trainer.model.set_value(1.75)  # Nor does an idle optimiser hold it back.
+    average.update()
+    assert average.model.value == 1.5

@@ -1,5 +1,6 @@
 """Small models and data that the Trainer's tests share."""
 
+import jax.numpy as jnp
 import numpy as np
 
 import fluxlet as fl
@@ -7,6 +8,7 @@ from fluxlet import data, losses, nn, ops, optim
 from tests.oracle import normal
 
 NUMBERS = np.arange(10, dtype=np.float32)
+FEW, MANY, NONE = (np.int32([row]) for row in ([0, -100, -100, -100], [1] * 4, [-100] * 4))
 
 
 def examples(count, seed=0):
@@ -31,6 +33,15 @@ def mean_trainer(rule, start=0.0, **options):
     return fl.Trainer(
         {"w": w}, lambda m, x: (x * (1 + m["w"] - m["w"].detach())).mean(), rule, **options
     )
+
+
+def logits(*values):
+    """A model that gives every token the same two scores."""
+    return fl.Param(np.float32(values or [0, 0]))
+
+
+def token_scores(logits, labels):
+    return jnp.broadcast_to(logits.value, (*labels.shape, 2))
 
 
 def shuffled(seed=0, batch_size=2):

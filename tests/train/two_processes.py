@@ -9,8 +9,17 @@ from pathlib import Path
 import numpy as np
 
 import fluxlet as fl
-from fluxlet import data, optim
-from tests.train.toys import mean_trainer, picture_run, pictures
+from fluxlet import data, losses, optim
+from tests.train.toys import (
+    FEW,
+    MANY,
+    NONE,
+    logits,
+    mean_trainer,
+    picture_run,
+    pictures,
+    token_scores,
+)
 
 address, rank, folder, die = sys.argv[1], int(sys.argv[2]), Path(sys.argv[3]), "die" in sys.argv
 # Only the run with a death waits this out. The other must outlast any stall of a busy machine.
@@ -30,6 +39,12 @@ def read(index):
     return x[index], y[index]
 
 
+def with_recall(logits, labels):
+    scores = token_scores(logits, labels)
+    recall = fl.metrics.Recall(scores, labels, "micro")
+    return losses.cross_entropy(scores, labels), {"recall": recall}
+
+
 # Each process has another seed: the weights, masks and shuffles must all come from the first.
 source, options = data.map_obs(read, np.arange(47)), {"devices": "all", "shard": "params"}
 trainer, results = picture_run(
@@ -43,6 +58,8 @@ results["unequal parts"] = parts.evaluate([np.float32([6, 9] if rank else [0])])
 ragged = [[1.0] * n for n in (1, 2, 3, 4, 5, 6, 7, 20)]  # Only one part has the longest.
 padded = data.DataLoader(ragged, 8, collate=data.pad(), bucket_by=len)
 results["padded"] = parts.evaluate(padded)["loss"]
+tokens = fl.Trainer(logits(2, 0), with_recall, optim.Descent(), devices="all")
+results["tokens"] = tokens.evaluate([np.concatenate([MANY, FEW] if rank else [NONE] * 2), FEW])
 try:
     parts.step(np.zeros((2, 1 + rank), np.float32))
 except ValueError as error:

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fluxlet.core import as_array
+from fluxlet.core import as_array, marked_mean
 from fluxlet.ops.dtypes import widened
 
 
@@ -41,8 +41,11 @@ def reduced(losses: jax.Array, reduction: str, weights: jax.Array | None = None)
         return losses
     if reduction == "sum":
         return losses.sum()
-    if reduction == "mean":
-        return losses.mean() if weights is None else losses.sum() / weights.sum()
+    if reduction == "mean" and weights is None:
+        return marked_mean(losses.mean())
+    if reduction == "mean" and weights is not None:
+        total = weights.sum()
+        return marked_mean(losses.sum() / jnp.where(total == 0, jnp.inf, total), weights)
     raise ValueError(f"reduction must be 'mean', 'sum' or 'none'; got {reduction!r}.")
 
 

@@ -6,34 +6,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fluxlet._jax_internals import Tracer
 from fluxlet.core import as_array
 from fluxlet.losses._arguments import paired, reduced, spread, times_log
 from fluxlet.losses.binary import focal_factor
+from fluxlet.losses.labels import counted_answers, counted_labels, first_maximum, is_yes_or_no
 from fluxlet.ops.cross_entropy import label_cross_entropy
 from fluxlet.ops.dropout import checked_probability
 from fluxlet.ops.dtypes import widened
-from fluxlet.ops.indexing import checked_indices, one_hot_or_nan
+from fluxlet.ops.indexing import one_hot_or_nan
 from fluxlet.ops.softmax import log_softmax
 
 
 def _is_soft(scores: jax.Array, target: Any) -> bool:
     return scores.ndim > 0 and np.shape(target) == scores.shape
-
-
-def _labels(
-    loss: str, scores: jax.Array, target: Any, ignore_index: int | None
-) -> tuple[jax.Array, jax.Array]:
-    """The labels, with 0 for an ignored one, and which of them count."""
-    if not scores.ndim or np.shape(target) != scores.shape[:-1]:
-        raise ValueError(
-            f"{loss} expects, for a prediction of shape {scores.shape}, integer labels of shape "
-            f"{scores.shape[:-1]} or probabilities of shape {scores.shape}; got "
-            f"{np.shape(target)}. Classes go last."
-        )
-    labels = checked_indices(target, scores.shape[-1], f"label of {loss}", ignore=ignore_index)
-    counted = jnp.full(labels.shape, True) if ignore_index is None else labels != ignore_index
-    return jnp.where(counted, labels, 0), counted
 
 
 def _distribution(
@@ -48,7 +33,7 @@ def _distribution(
                 f"{scores.shape}. For yes-or-no targets use binary_cross_entropy."
             )
         return as_array(target, scores.dtype), None
-    labels, counted = _labels(loss, scores, target, ignore_index)
+    labels, counted = counted_labels(loss, scores, target, ignore_index)
     return one_hot_or_nan(labels, scores.shape[-1], scores.dtype), counted
 
 
@@ -108,7 +93,7 @@ def cross_entropy(
             raises; under compilation it makes the loss and its gradient NaN.
         label_smoothing: The share of each target that is spread evenly over the classes.
         weight: A factor for each class. A mean over labels divides by the sum of their weights.
-        ignore_index: A label that does not count. The mean of no labels is NaN.
+        ignore_index: A label that does not count. The mean of no labels is 0.
         reduction: `"mean"`, `"sum"` or `"none"`.
 
     Examples:
@@ -117,7 +102,7 @@ def cross_entropy(
     """
     logits = widened(prediction)
     if weight is None and _is_zero(label_smoothing) and not _is_soft(logits, target):
-        labels, counted = _labels("cross_entropy", logits, target, ignore_index)
+        labels, counted = counted_labels("cross_entropy", logits, target, ignore_index)
         losses = jnp.where(counted, label_cross_entropy(logits, labels), 0)
         return reduced(losses, reduction, counted.astype(losses.dtype))
     return _negative_log_likelihood(
@@ -191,13 +176,13 @@ def accuracy(
     """
     prediction, target = as_array(prediction), as_array(target)
     scores = widened(prediction)
-    if scores.shape[-1:] == (1,) or (scores.ndim == 1 and target.ndim == 1):
+    if is_yes_or_no(scores, target):
         correct, counted = _has_right_sign(prediction, target, ignore_index)
     elif _is_soft(scores, target):
-        best = _first_maximum(widened(target))
+        best = first_maximum(widened(target))
         correct, counted = _is_best(scores, best), jnp.full(best.shape, True)
     else:
-        labels, counted = _labels("accuracy", scores, target, ignore_index)
+        labels, counted = counted_labels("accuracy", scores, target, ignore_index)
         correct = _is_best(scores, labels)
     return reduced(jnp.where(counted, correct, 0), reduction, counted.astype(scores.dtype))
 
@@ -206,33 +191,12 @@ def _has_right_sign(
     prediction: jax.Array, target: jax.Array, ignore_index: int | None
 ) -> tuple[jax.Array, jax.Array]:
     """1 or 0 for each yes-or-no target, or NaN for any other; and which of them count."""
-    logits, target = paired("accuracy", prediction, target)
-    if jnp.issubdtype(prediction.dtype, jnp.integer):
-        raise TypeError(
-            f"accuracy expects scores, not predicted classes; got {prediction.dtype} of shape "
-            f"{prediction.shape}. Leave out the argmax."
-        )
-    counted = jnp.full(target.shape, True) if ignore_index is None else target != ignore_index
-    stray = counted & ~(jnp.abs(target) <= 1)
-    if not isinstance(stray, Tracer) and stray.any():
-        raise ValueError(
-            f"accuracy takes a prediction of shape {logits.shape} as one logit for each yes-or-no "
-            f"target, but got the target {target[stray][0]:g}. Give it a score for each class."
-        )
-    correct = jnp.where(target > 0.5, logits > 0, logits <= 0).astype(logits.dtype)
-    return jnp.where(stray, jnp.nan, correct), counted
-
-
-def _first_maximum(scores: jax.Array) -> jax.Array:
-    """`argmax`, which JAX cannot compile for float64, but one past the end for a row with a NaN."""
-    classes = scores.shape[-1]
-    positions = jax.lax.broadcasted_iota(jnp.int32, scores.shape, scores.ndim - 1)
-    is_peak = scores == scores.max(-1, keepdims=True)
-    first = jnp.where(is_peak, positions, classes).min(-1)
-    return jnp.where(jnp.isnan(scores).any(-1), classes, first)
+    logits, answers, counted = counted_answers("accuracy", prediction, target, ignore_index)
+    correct = jnp.where(answers == 1, logits > 0, logits <= 0).astype(logits.dtype)
+    return jnp.where(answers < 0, jnp.nan, correct), counted
 
 
 def _is_best(scores: jax.Array, labels: jax.Array) -> jax.Array:
     """1 or 0 for each label, or NaN for one out of range."""
-    hit = (_first_maximum(scores) == labels).astype(scores.dtype)
+    hit = (first_maximum(scores) == labels).astype(scores.dtype)
     return jnp.where((labels >= 0) & (labels < scores.shape[-1]), hit, jnp.nan)

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from fluxlet.core import (
     Buffer,
@@ -14,9 +15,11 @@ from fluxlet.core import (
     RandomStream,
     as_array,
     eagerly,
+    held_writes,
     mirror,
     testmode,
 )
+from fluxlet.optim.engine.pipeline import Progress, latest_pipeline
 from fluxlet.optim.engine.state import place_beside, working_dtype
 from fluxlet.optim.rules.validation import Range
 
@@ -72,24 +75,42 @@ class EMA:
         self._share.set_value(np.float32(1 - self._decay))
 
     def update(self) -> None:
-        """Take the model's current weights into the average. Call it after each step."""
-        self._update()
+        """Take the model's current weights into the average. Call it after each step.
+
+        After a step that `AccumGrad` only gathered, it does nothing.
+        """
+        pipeline = next(filter(None, (latest_pipeline(param) for param, _ in self._pairs)), None)
+        self._update(pipeline.progress() if pipeline and pipeline.accumulations else None)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_update"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        if "_seen" not in state:  # The optimiser's Progress at the last call: none yet.
+            self._seen = Buffer(np.array([0, np.iinfo(np.int32).max], np.int32))
         self._update = Jit(self._average, name="EMA.update")
         for average, precise in self._sums.items():
             mirror(average, precise)
 
-    def _average(self) -> None:
+    def _average(self, progress: Progress | None) -> None:
         with eagerly():
+            place_beside(self._seen, self._pairs[0][0], whole=True)
             place_beside(self._share, self._pairs[0][0], whole=True)
             for original, average in self._pairs:
                 place_beside(average, original)
                 place_beside(self._sums.get(average, average), original)
+        with held_writes() as writes:
+            self._move()
+        writes.commit(where=progress and ~self._is_gathering(progress))
+
+    def _is_gathering(self, now: Progress) -> Array:
+        """Whether, since the last call, the optimiser has taken gradients but made no update."""
+        held, updates = as_array(self._seen)
+        self._seen.set_value(jnp.stack(now))
+        return (now.held > 0) & (now.held != held) & (now.updates <= updates)
+
+    def _move(self) -> None:
         for original, average in self._pairs:
             new, precise = original.detach(), self._sums.get(average, average)
             if _is_averaged(average):

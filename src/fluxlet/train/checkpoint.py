@@ -53,7 +53,7 @@ def steps_in(path: FilePath) -> int:
 def load_trainer(path: FilePath, step: Step, parse: Callable[[Record], T]) -> T:
     """Fill `step` from `path`, and return its progress, parsed; or raise and change nothing."""
     with open_checkpoint(path) as file:
-        record, buffers = _record(file, path), _buffers(step)
+        record, buffers = _record(file, path), _buffers_in(file, step)
         fill_model = file.prepare(step.model)
         with _naming(path):
             optimizer = _prepare_optimizer(step, file)
@@ -63,6 +63,7 @@ def load_trainer(path: FilePath, step: Step, parse: Callable[[Record], T]) -> T:
             step.forget_count()
             load_flags(step.model, record["flags"])
             fill_model()
+            step.weighting.reset()
             for name, buffer in buffers.items():
                 if name.removeprefix(_OPTIMIZER) not in optimizer.unused:
                     assign({buffer: file.read(name, like=peek(buffer))}, owned=True)
@@ -99,7 +100,7 @@ def _naming(path: FilePath) -> Iterator[None]:
 def _prepare_optimizer(step: Step, file: Any) -> PreparedLoad:
     shapes = {name.removeprefix(_OPTIMIZER): entry.shape for name, entry in file.arrays.items()}
     optimizer = prepare_load(step.pipeline, file.record["optimizer"], shapes)
-    _check_arrays(file.arrays, _buffers(step), _prefixed(optimizer.shapes))
+    _check_arrays(file.arrays, _buffers_in(file, step), _prefixed(optimizer.shapes))
     return optimizer
 
 
@@ -109,6 +110,11 @@ def _prefixed(named: Mapping[str, T]) -> dict[str, T]:
 
 def _buffers(step: Step) -> dict[str, Buffer]:
     return step.state() | _prefixed(step.pipeline.state())
+
+
+def _buffers_in(file: Any, step: Step) -> dict[str, Buffer]:
+    """Those that `file` must hold. The first release kept no weighting."""
+    return {k: v for k, v in _buffers(step).items() if k != "weighting" or k in file.arrays}
 
 
 def _record(file: Any, path: FilePath) -> Record:

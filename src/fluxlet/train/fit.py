@@ -11,8 +11,9 @@ from fluxlet.train.batch_arguments import Arguments
 from fluxlet.train.callbacks import Callback
 from fluxlet.train.claim import claimed
 from fluxlet.train.fit_arguments import FitArguments
+from fluxlet.train.means import Outcome, numbers
 from fluxlet.train.parallel.single_device import Batches
-from fluxlet.train.progress import ProgressBar, as_floats
+from fluxlet.train.progress import ProgressBar
 from fluxlet.train.resume import Resumer
 from fluxlet.train.step import Step
 from fluxlet.train.termination import Termination
@@ -47,6 +48,8 @@ class Fit:
             if self.call.checkpoint:
                 stack.enter_context(claimed(self.call.checkpoint, self.step.strategy))
             epochs = self.resumer.catch_up(self.trainer, self.call)
+            journal = self.resumer.journal
+            first = self.step.count - journal.batches if journal.spent == epochs.start else None
             if not self._is_over(epochs):
                 self._begin(stack, epochs.start)
             while not self._is_over(epochs):
@@ -57,6 +60,8 @@ class Fit:
             if epochs and self.resumer.journal.spent >= epochs.stop:
                 for callback in self.call.callbacks:
                     callback._on_last_epoch(self.trainer)
+        if first is not None and epochs and not self.stopped:
+            self._warn_if_no_update(self.step.count - first)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"termination": None}  # A callback may copy the Trainer.
@@ -73,6 +78,16 @@ class Fit:
         stack.enter_context(self.resumer.training(self.call, first_epoch))
         if self.call.checkpoint:
             stack.enter_context(self.termination.armed(wind_up))
+
+    def _warn_if_no_update(self, steps: int) -> None:
+        if self.step.pipeline.accumulations and self.step.pipeline.progress().held >= steps:
+            warnings.warn(
+                f"fit made no update: its {steps} steps did not fill AccumGrad's window. Call "
+                "trainer.optimizer.flush() to apply them. To silence this, train on more batches "
+                "or lower AccumGrad's n.",
+                RuntimeWarning,
+                stacklevel=4,
+            )
 
     def _is_over(self, epochs: range) -> bool:
         return self.stopped or self.resumer.journal.spent >= epochs.stop
@@ -105,7 +120,8 @@ class Fit:
         try:
             if self._steps(bar, total):
                 bar.measure()
-                metrics = journal.means.result() | self._validate()
+                self.step.weighting.warn(journal.means.by_rows())
+                metrics = numbers(journal.means.result() | self._validate())
         finally:
             bar.close(metrics)
         return metrics
@@ -116,28 +132,27 @@ class Fit:
         with closing(self.resumer.rest_of_epoch(self.call.loader)) as batches:
             while (fetched := _next(batches)) is not None:
                 size, batch = fetched
-                metrics = self._step(batch)
-                journal.means.add(metrics, size)
+                outcome = self._step(batch)
+                journal.means.add(outcome, size)
                 bar.advance(size)
-                if not self._between_steps(metrics, ends_epoch=journal.batches == total):
+                if not self._between_steps(outcome, ends_epoch=journal.batches == total):
                     return False
         if not journal.batches:
             raise ValueError("the loader gave no batches")
         return True
 
-    def _step(self, batch: Arguments) -> dict[str, Any]:
+    def _step(self, batch: Arguments) -> Outcome:
         before = self.step.count
         try:
-            loss, metrics = self.step.run(batch)
+            return self.step.run(batch)
         finally:
             # A step that raised, as for a second Ctrl-C, may still have been made.
             self.resumer.journal.batches += self.step.count - before
-        return {"loss": loss} | metrics
 
-    def _between_steps(self, metrics: dict[str, Any], ends_epoch: bool) -> bool:
+    def _between_steps(self, outcome: Outcome, ends_epoch: bool) -> bool:
         """All that needs the weights and the journal to agree; False to leave the epoch here."""
         if self.listeners:
-            self._tell([c.on_step for c in self.listeners], as_floats(metrics))
+            self._tell([c.on_step for c in self.listeners], outcome.as_floats())
         self.termination.after_step()
         if self.stopped and not ends_epoch:
             return False
@@ -145,7 +160,7 @@ class Fit:
             self._save()
         return True
 
-    def _validate(self) -> dict[str, float]:
+    def _validate(self) -> dict[str, Any]:
         if (validation := self.call.validation) is None:
             return {}
         with self.resumer.validating(validation), signals.window:

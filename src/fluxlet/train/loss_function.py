@@ -3,18 +3,27 @@
 import inspect
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from fluxlet.core import as_array, modules, naming_layers
+from fluxlet.metrics import Mean, Metric
 from fluxlet.train.batch_arguments import Arguments
 from fluxlet.train.unread_text import standing_in
 
-Outcome = tuple[Array, dict[str, Array]]
-"""A batch's loss and metrics."""
+
+class Reported(NamedTuple):
+    """What a loss function returned, checked."""
+
+    values: dict[str, Array]
+    """The loss, and each metric that is a scalar."""
+    stated: dict[str, Array]
+    """The counts of those that were given as a `Mean`."""
+    metrics: dict[str, Metric | None]
+    """Every metric in order, with None for one that is among `values`."""
 
 
 def call_loss(loss: Callable[..., Any], model: Any, batch: Arguments) -> Any:
@@ -40,7 +49,7 @@ def call_loss(loss: Callable[..., Any], model: Any, batch: Arguments) -> Any:
     return result
 
 
-def as_outcome(result: Any) -> Outcome:
+def as_reported(result: Any) -> Reported:
     """The loss and metrics in what a loss function returned."""
     loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
     if not isinstance(metrics, Mapping) or not all(isinstance(name, str) for name in metrics):
@@ -50,14 +59,24 @@ def as_outcome(result: Any) -> Outcome:
         )
     if "loss" in metrics:
         raise ValueError("the metric name 'loss' is taken by the loss itself; choose another")
-    named = {name: _scalar(value, f"the metric {name!r}") for name, value in metrics.items()}
-    scalar = _scalar(loss, "the loss")
-    if not jnp.issubdtype(dtype := as_array(loss).dtype, jnp.floating):
+    if isinstance(loss, Metric) and type(loss) is not Mean:
+        raise TypeError(f"the loss must be a scalar or a Mean, got {type(loss).__name__}")
+    named, rest = {"loss": loss, **metrics}, {k: _unless_plain(v) for k, v in metrics.items()}
+    values = {k: _scalar(v, k) for k, v in named.items() if rest.get(k) is None}
+    if type(loss) is not Mean and not jnp.issubdtype(dtype := as_array(loss).dtype, jnp.floating):
         raise TypeError(f"the loss must be a real floating-point number, got {dtype}")
-    return scalar, named
+    stated = {k: v.sums["count"].sum() for k, v in named.items() if k in values and type(v) is Mean}
+    return Reported(values, stated, rest)
 
 
-def _scalar(value: Any, name: str) -> Array:
+def _unless_plain(value: Any) -> Metric | None:
+    return value if isinstance(value, Metric) and type(value) is not Mean else None
+
+
+def _scalar(value: Any, key: str) -> Array:
+    name = "the loss" if key == "loss" else f"the metric {key!r}"
+    if type(value) is Mean:
+        value = value.value
     if value is None or isinstance(value, tuple | list | Mapping | str):
         raise TypeError(f"{name} must be a scalar, got {type(value).__name__}")
     array = as_array(value)

@@ -50,14 +50,18 @@ class Guard:
         gradients: Mapping[int, Array],
         writes: Mapping[Cell, Contents],
         replicated: bool,
+        unused: Array | bool,
     ) -> Array:
-        """Inside the step: whether `loss`, `gradients` and `writes` are finite. Counts the step."""
+        """Inside the step: whether `loss`, `gradients` and `writes` are finite. Counts the step.
+
+        Gradients that are `unused` may hold anything.
+        """
         nobody = np.int32(len(self.owned))
         first_bad: Any = nobody
         if gradients:
             sizes = norms(list(gradients.values()), replicated=replicated)
             positions = np.array(list(gradients), np.int32)
-            first_bad = jnp.min(jnp.where(jnp.isfinite(sizes), nobody, positions))
+            first_bad = jnp.min(jnp.where(jnp.isfinite(sizes) | unused, nobody, positions))
         overflowed = (first_bad < nobody) & jnp.isfinite(loss) & self.scales_loss
         if spoilt := _spoilt_buffers(writes):
             only_buffers = jnp.stack(spoilt).any() & jnp.isfinite(loss) & (first_bad == nobody)

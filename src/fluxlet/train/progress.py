@@ -1,58 +1,13 @@
-"""Running means of a pass over a loader, and the progress bar that shows them."""
+"""The progress bar."""
 
-import math
 import sys
 import time
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
+from fluxlet.train.means import Means, numbers
 
 _REFRESH_SECONDS = 0.25
-_MOST_PENDING = 64
-
-
-class Means:
-    """Means of batches' metrics, weighted by batch size.
-
-    Values stay on the device until a mean is asked for, so that adding one never waits for a step.
-    With `finite_only`, a value is left out unless both it and its batch's loss are finite.
-    """
-
-    def __init__(self, finite_only: bool, sums: Mapping[str, list[float]] | None = None) -> None:
-        self._finite_only = finite_only
-        self._sums: dict[str, list[float]] = {
-            name: list(pair) for name, pair in (sums or {}).items()
-        }
-        self._pending: list[tuple[Mapping[str, Any], int]] = []
-
-    def add(self, metrics: Mapping[str, Any], size: int) -> None:
-        """Count the metrics of a batch of `size` examples."""
-        self._pending.append((metrics, size))
-        if len(self._pending) >= _MOST_PENDING:
-            self.sums()
-
-    def sums(self) -> dict[str, list[float]]:
-        """Each metric's weighted sum and its number of examples."""
-        pending, self._pending = self._pending, []
-        for metrics, size in pending:
-            values = as_floats(metrics)
-            for name, value in values.items():
-                pair = self._sums.setdefault(name, [0.0, 0])
-                if math.isfinite(value + values["loss"]) or not self._finite_only:
-                    pair[0] += value * size
-                    pair[1] += size
-        return dict(self._sums)
-
-    def result(self) -> dict[str, float]:
-        """The means so far."""
-        return {name: total / n if n else math.nan for name, (total, n) in self.sums().items()}
-
-
-def as_floats(metrics: Mapping[str, Any]) -> dict[str, float]:
-    """`metrics` on the host, with the loss first."""
-    names = sorted(metrics, key=lambda name: name != "loss")
-    return {name: float(np.asarray(metrics[name])) for name in names}
 
 
 class ProgressBar:
@@ -83,11 +38,11 @@ class ProgressBar:
         self._samples += size
         if self._live and time.perf_counter() - self._drawn > _REFRESH_SECONDS:
             self.measure()
-            self._draw(self._means.result())
+            self._draw(numbers(self._means.result()))
 
     def measure(self) -> None:
         """Wait for the steps so far, and take their speed."""
-        self._means.sums()
+        self._means.settle()
         self._drawn = time.perf_counter()
         self._rate = self._samples / (self._drawn - self._start)
 

@@ -30,8 +30,8 @@ from fluxlet.train.checkpoint import (
 )
 from fluxlet.train.fit_arguments import FitArguments
 from fluxlet.train.history import History
+from fluxlet.train.means import Means, numbers
 from fluxlet.train.parallel.single_device import Batches
-from fluxlet.train.progress import Means
 from fluxlet.train.replaced_settings import script_settings, warn_of_replaced
 from fluxlet.train.rewind import Rewind
 from fluxlet.train.step import Step
@@ -82,7 +82,7 @@ class Journal:
     @classmethod
     def from_record(cls, record: Record) -> "Journal":
         """The journal that gave `record`."""
-        means = Means(finite_only=True, sums=record["sums"])
+        means = Means.from_record(record)
         rows, spent, batches = record["history"], record["spent"], record["batches"]
         return cls(rows, spent, batches, means, record["calls"], record["callbacks"])
 
@@ -92,14 +92,14 @@ class Journal:
             "history": self.rows,
             "spent": self.spent,
             "batches": self.batches,
-            "sums": self.means.sums(),
+            **self.means.record(),
             "calls": self.calls,
             "callbacks": self.callback_states,
         }
 
     def history(self, with_unfinished: bool) -> History:
         """The epochs so far; `with_unfinished` includes one that was stopped part-way."""
-        unfinished = [self.means.result()] if with_unfinished and self.batches else []
+        unfinished = [numbers(self.means.result())] if with_unfinished and self.batches else []
         return History([*self.rows, *unfinished])
 
     def is_past(self, epoch: int) -> bool:
@@ -115,7 +115,7 @@ class Journal:
     def abandon_epoch(self) -> None:
         """Keep the metrics of an unfinished epoch, and make the next one start afresh."""
         if self.batches:
-            self.finish_epoch(self.means.result())
+            self.finish_epoch(numbers(self.means.result()))
             self.spent -= 1
 
     def note(self, loaders: list[LoaderState | None], callbacks: Iterable[Callback]) -> None:

@@ -11,6 +11,7 @@ from fluxlet.core import (
     Buffer,
     Jit,
     RandomStream,
+    call_counting,
     depends_on,
     eagerly,
     held_writes,
@@ -22,14 +23,17 @@ from fluxlet.core.arrays import is_wide
 from fluxlet.core.handles.frames import current_frame
 from fluxlet.optim import Optimizer
 from fluxlet.optim.engine.gradients import by_position
+from fluxlet.optim.engine.pipeline import Gradients
 from fluxlet.optim.engine.state import place_beside, working_dtype
 from fluxlet.optim.optimizer import pipeline_of
-from fluxlet.train.batch_arguments import Arguments, batch_size
-from fluxlet.train.loss_function import Outcome, as_outcome, call_loss
+from fluxlet.train.batch_arguments import Arguments, batch_size, map_arrays
+from fluxlet.train.loss_function import Reported, as_reported, call_loss
 from fluxlet.train.loss_scale import LossScale
+from fluxlet.train.means import Outcome
 from fluxlet.train.nonfinite import PATIENCE, Guard
 from fluxlet.train.parallel.single_device import Strategy
 from fluxlet.train.unread_text import BatchJit
+from fluxlet.train.weighting import Weighting, single_count
 
 _PRECISIONS = {None: None, "bf16": jnp.bfloat16, "f16": jnp.float16}
 _STEPPING = -1
@@ -54,6 +58,7 @@ class Step:
         self.stream = RandomStream()
         self.scale = LossScale() if dtype is jnp.float16 else None
         self.guard = Guard(self.pipeline.owned, self.scale is not None)
+        self.weighting = Weighting()
         strategy.replicate(list(self.state().values()))
         self._count: int | None = 0  # None when only the device knows.
         self._compile()
@@ -84,12 +89,15 @@ class Step:
         self._count = count + 1 if self._count == _STEPPING else None
         if count % PATIENCE == PATIENCE - 1:
             self.guard.check()
+        if self._accumulates and (count < PATIENCE or count % PATIENCE == 0):
+            self.weighting.check()  # It waits for the step, so it soon becomes rare.
         return outcome
 
     def state(self) -> dict[str, Buffer]:
         """What a step keeps, apart from the model and the optimiser."""
         scale = {"loss_scale": self.scale.state} if self.scale else {}
-        return {"random": self.stream, "counters": self.guard.counters} | scale
+        weighting = {"weighting": self.weighting.state} if self.pipeline.accumulations else {}
+        return {"random": self.stream, "counters": self.guard.counters} | scale | weighting
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if not isinstance(value, Jit)}
@@ -99,11 +107,13 @@ class Step:
         if "layout" in state:  # From the first release.
             self.strategy, self.pipeline = vars(self).pop("layout"), pipeline_of(self.optimizer)
             self.forget_count()
+            self.weighting = Weighting()
         self._compile()
 
     def _compile(self) -> None:
         # Jit keeps all the digits of a NumPy batch only if it sees a float64 Param before tracing.
         wide = tuple(filter(is_wide, self.pipeline.params))
+        self._accumulates = bool(self.pipeline.accumulations)
         # Programs that referred back to us would keep the model until the cycle collector ran.
         parts = Step.__new__(Step)
         vars(parts).update(self.__getstate__())
@@ -116,29 +126,47 @@ class Step:
         if size == 0:
             raise ValueError("the batch is empty, so there is nothing to train on")
 
-        def objective(*_: Any) -> tuple[Array, Outcome]:
-            loss, metrics = self._outcome(batch)
-            return loss if factor is None else loss * factor, (loss, metrics)
-
         with held_writes() as writes:
-            (_, (loss, metrics)), grads, reached = reached_gradient(objective, self.model)
+            outcome, stated, gradients = _counted(lambda: self._gradients(batch, factor), size)
+        loss, (weight, empty) = outcome.loss, self._weight(outcome, size)
+        # The gradient of a Mean of nothing may well be that of 0 / 0.
+        finite = self.guard.judge(
+            loss, gradients, writes.written, self.pipeline.replicated, stated and empty
+        )
+        writes.commit(where=finite)
+        self.pipeline.update(gradients, where=finite, examples=weight, empty=empty)
+        if self.scale:
+            self.scale.adapt(loss, finite)
+        return map_arrays(self.strategy.whole, outcome)
+
+    def _weight(self, outcome: Outcome, rows: int) -> tuple[Array | int, Array | bool]:
+        """The gradient's weight in an accumulation, and whether there is nothing to learn."""
+        if outcome.counts is None:
+            return rows, False
+        count = outcome.counts[0]
+        empty = (count == 0) & (outcome.loss == 0)  # A term that needs no labels still trains.
+        return self.weighting.weight(count, rows) if self._accumulates else count, empty
+
+    def _gradients(self, batch: Arguments, factor: Array | None) -> tuple[Reported, Gradients]:
+        def objective(*_: Any) -> tuple[Array, Reported]:
+            reported = self._reported(batch)
+            loss = reported.values["loss"]
+            return loss if factor is None else loss * factor, reported
+
+        (_, reported), grads, reached = reached_gradient(objective, self.model)
         gradients, owned = {}, self.pipeline.owned
         for i, gradient in by_position(grads, owned).items():
             if (param := owned[i][1]) not in reached:
                 continue  # As after fl.backward: no decay or momentum for an unused layer.
             gradient = self.strategy.scatter(gradient, param).astype(working_dtype(param))
             gradients[i] = gradient if factor is None else gradient / factor
-        finite = self.guard.judge(loss, gradients, writes.written, self.pipeline.replicated)
-        writes.commit(where=finite)
-        self.pipeline.update(gradients, where=finite, examples=size)
-        if self.scale:
-            self.scale.adapt(loss, finite)
-        return self.strategy.whole((loss, metrics))
+        return reported, gradients
 
     def _evaluate(self, _wide: Any, /, *batch: Any) -> Outcome:
         self._prepare()
         with mode(False):
-            return self.strategy.whole(self._outcome(batch))
+            outcome, *_ = _counted(lambda: (self._reported(batch), {}), batch_size(batch))
+        return map_arrays(self.strategy.whole, outcome)
 
     def _prepare(self) -> None:
         """Before a trace reads anything: bring all state to where the model is now."""
@@ -147,9 +175,27 @@ class Step:
             for buffer in self.state().values():
                 place_beside(buffer, self.pipeline.params[0], whole=True)
 
-    def _outcome(self, batch: Arguments) -> Outcome:
+    def _reported(self, batch: Arguments) -> Reported:
         depends_on(self, "model")
         depends_on(self, "loss")
         with using_stream(self.stream), self.strategy.reading_params(self.dtype):
             result = call_loss(self.loss, self.model, self.strategy.split(batch))
-        return as_outcome(result)
+        return as_reported(result)
+
+
+def _counted(
+    f: Callable[[], tuple[Reported, Gradients]], rows: int
+) -> tuple[Outcome, bool, Gradients]:
+    """What `f` reports, with its counts; whether the loss states its own; and the gradients."""
+
+    def values_first() -> tuple[dict[str, Array], Any]:
+        (values, *rest), gradients = f()
+        return values, (*rest, gradients)
+
+    (values, (stated, metrics, gradients)), found = call_counting(values_first)
+    counts = [stated[k] if k in stated else single_count(found[k], rows) for k in values]
+    vector = None
+    if any(count is not None for count in counts):
+        vector = jnp.stack([jnp.asarray(rows if n is None else n, jnp.float32) for n in counts])
+    named = {name: values.get(name, metric) for name, metric in metrics.items()}
+    return Outcome(values["loss"], named, vector), "loss" in stated, gradients

@@ -16,9 +16,9 @@ from fluxlet.train.callbacks import Callback
 from fluxlet.train.fit import Fit
 from fluxlet.train.fit_arguments import FitArguments
 from fluxlet.train.history import History
+from fluxlet.train.means import Means
 from fluxlet.train.parallel.mesh import new_strategy
 from fluxlet.train.parallel.single_device import Strategy
-from fluxlet.train.progress import Means
 from fluxlet.train.resume import Resumer
 from fluxlet.train.step import Step, compute_dtype
 
@@ -28,7 +28,8 @@ class Trainer:
 
     Args:
         model: Any tree that holds Params.
-        loss: `loss(model, *batch)` returns a scalar, or `(scalar, metrics)` with a dict of scalars.
+        loss: `loss(model, *batch)` returns a scalar or an `fl.metrics.Mean`, alone or with a
+            dict of scalars and `fl.metrics`.
         rule: How to update, such as `optim.Adam(1e-3)`.
         precision: `"bf16"` or `"f16"` computes in half precision, on float32 weights and moments.
         devices: A list of JAX devices, or `"all"`, to split each batch over.
@@ -163,8 +164,8 @@ class Trainer:
         if self._fit is not None:
             self._fit.stopped = True
 
-    def evaluate(self, loader: Iterable[Any]) -> dict[str, float]:
-        """The mean `"loss"` and metrics over `loader`, weighted by batch size.
+    def evaluate(self, loader: Iterable[Any]) -> dict[str, Any]:
+        """The `"loss"` and metrics over all of `loader`, each batch weighted by its count.
 
         Layers run in test mode, unless `fl.trainmode` has pinned them.
         """
@@ -173,8 +174,8 @@ class Trainer:
         strategy.align(loader)
         with closing(strategy.batches(loader)) as batches:
             for size, batch in batches:
-                loss, metrics = strategy.call(self._step.evaluate, *batch)
-                means.add({"loss": loss} | metrics, size)
+                means.add(strategy.call(self._step.evaluate, *batch), size)
+        self._step.weighting.warn(means.by_rows())
         if not (result := means.result()):
             raise ValueError("the loader gave no batches to evaluate")
         return result

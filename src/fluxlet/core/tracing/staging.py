@@ -30,6 +30,7 @@ from fluxlet._jax_internals import (
 from fluxlet.core.arrays import array_signature, is_wide, type_of
 from fluxlet.core.handles import frames, signals
 from fluxlet.core.handles.frames import Cell, Frame
+from fluxlet.core.rewriting.graph import Value
 from fluxlet.core.rewriting.operation import keeping_operations
 from fluxlet.core.rewriting.rewrite import rewriting_is_on, rewritten
 from fluxlet.core.tracing.packing import Packing, pack
@@ -54,7 +55,7 @@ class Pure:
 
     def __init__(self, closed: ClosedJaxpr, inputs: Sequence[Contents], outputs: Tree) -> None:
         places = {id(tracer): place for place, tracer in enumerate(inputs)}
-        self._jaxpr = rewritten(closed.jaxpr) if rewriting_is_on() else closed.jaxpr
+        self.jaxpr = rewritten(closed.jaxpr) if rewriting_is_on() else closed.jaxpr
         self._structure = jax.tree.structure(outputs)
         self._sources = [places.get(id(constant)) for constant in closed.consts]
         self._constants = [None if id(c) in places else c for c in closed.consts]
@@ -62,17 +63,26 @@ class Pure:
             self._structure, closed.out_avals
         )
         self.has_effects = bool(closed.effects)
-        variables = (*self._jaxpr.constvars, *(v for eqn in closed.eqns for v in eqn.outvars))
+        variables = (*self.jaxpr.constvars, *(v for eqn in closed.eqns for v in eqn.outvars))
         self.is_wide = any(is_wide(variable.aval) for variable in variables)
 
     def __call__(self, arguments: Sequence[Operand], values: Sequence[Contents]) -> Outputs:
+        return self.evaluate(arguments, values)[0]
+
+    def evaluate(
+        self, arguments: Sequence[Operand], values: Sequence[Contents], also: Sequence[Value] = ()
+    ) -> tuple[Outputs, list[jax.Array]]:
+        """The outputs, and the arrays that some other values of `jaxpr` had."""
         inputs = [*arguments, *values]
         pairs = zip(self._sources, self._constants, strict=True)
         constants = [constant if source is None else inputs[source] for source, constant in pairs]
-        return jax.tree.unflatten(self._structure, eval_jaxpr(self._jaxpr, constants))
+        outputs = self.jaxpr.outvars
+        jaxpr = self.jaxpr.replace(outvars=[*outputs, *also]) if also else self.jaxpr
+        arrays = eval_jaxpr(jaxpr, constants)
+        return jax.tree.unflatten(self._structure, arrays[: len(outputs)]), arrays[len(outputs) :]
 
     def has_local_derivatives(self) -> bool:
-        return any(map(has_local_derivative, self._jaxpr.eqns))
+        return any(map(has_local_derivative, self.jaxpr.eqns))
 
     def captured(self) -> list[Tracer]:
         """The values of other traces that the function used."""

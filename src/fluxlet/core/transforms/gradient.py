@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 
 from fluxlet.core.arrays import as_array, is_array, is_floating_array, is_wide, x64_if
 from fluxlet.core.handles import frames, signals
@@ -60,9 +61,9 @@ def value_and_gradient(
     return _value_and_gradient(_GradientFrame(has_aux, training), f, wrt, args)
 
 
-def reached_gradient(f: Function, wrt: Tree) -> tuple[Tree, Grads, set[Cell]]:
-    """`value_and_gradient(f, wrt, has_aux=True)`, and the Params that `f` read."""
-    frame = _GradientFrame(has_aux=True, training=UNSTATED)
+def reached_gradient(f: Function, wrt: Tree) -> tuple[Tree, Grads, frozenset[Cell]]:
+    """`value_and_gradient(f, wrt, has_aux=True)`, and the Params that the gradient reaches."""
+    frame = _ReachingFrame(has_aux=True, training=UNSTATED)
     return *_value_and_gradient(frame, f, wrt, ()), frame.reached
 
 
@@ -72,7 +73,7 @@ def backward(f: Function, wrt: Tree, *args: object) -> jax.Array:
     found = params_among(trainable_visits(wrt))
     if not found:
         raise TypeError("fl.backward needs Params to add into; for bare arrays, use fl.gradient.")
-    frame = _GradientFrame(has_aux=False, training=UNSTATED)
+    frame = _ReachingFrame(has_aux=False, training=UNSTATED)
     value, grads = _for_params(frame, f, wrt, found, args)
     with LOCK:
         reached = [param for param in grads.params if param in frame.reached]
@@ -87,13 +88,9 @@ class _GradientFrame(Frame):
         super().__init__()
         self.has_aux, self.training = has_aux, training
         self.variables: dict[Cell, jax.Array] = {}
-        self.reached: set[Cell] = set()
 
     def fetch(self, cell: Cell) -> Contents:
-        if cell not in self.variables:
-            return super().fetch(cell)
-        self.reached.add(cell)
-        return self.variables[cell]
+        return self.variables[cell] if cell in self.variables else super().fetch(cell)
 
     def differentiate(
         self, f: Callable[[list[jax.Array]], Tree], point: list[jax.Array], wrt: Tree
@@ -104,6 +101,7 @@ class _GradientFrame(Frame):
 
         def evaluate(variables: list[jax.Array]) -> tuple[jax.Array, Tree]:
             nonlocal packing
+            variables = self._entering(variables)
             with modes.running():
                 value, aux = self._checked(call_rewritten(lambda: f(variables)))
             arrays, packing = pack(aux, made_in=self)
@@ -123,6 +121,9 @@ class _GradientFrame(Frame):
         gradients = [g.conj() if jnp.iscomplexobj(g) else g for g in gradients]
         return (value, packing.unpack(arrays)) if self.has_aux else value, gradients
 
+    def _entering(self, variables: list[jax.Array]) -> list[jax.Array]:
+        return variables
+
     def _checked(self, result: Tree) -> tuple[jax.Array, Tree]:
         is_pair = isinstance(result, tuple | list) and len(result) == 2
         if self.has_aux and not is_pair:
@@ -140,6 +141,22 @@ class _GradientFrame(Frame):
         if not jnp.issubdtype(value.dtype, jnp.floating):
             raise TypeError(f"A gradient needs f to return a real float; got {value.dtype}.")
         return value, aux
+
+
+class _ReachingFrame(_GradientFrame):
+    """Also finds the Params that the gradient reaches: by the program's form, not its values."""
+
+    reached: frozenset[Cell] = frozenset()
+
+    def _entering(self, variables: list[jax.Array]) -> list[jax.Array]:
+        def backward(_: None, gradients: list[jax.Array]) -> tuple[list[jax.Array]]:
+            pairs = zip(self.variables, gradients, strict=True)
+            self.reached = frozenset(cell for cell, g in pairs if not isinstance(g, SymbolicZero))
+            return (gradients,)
+
+        same = jax.custom_vjp(lambda arrays: arrays)
+        same.defvjp(lambda arrays: ([x.value for x in arrays], None), backward, symbolic_zeros=True)
+        return same(variables)
 
 
 def _value_and_gradient(

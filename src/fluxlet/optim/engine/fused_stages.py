@@ -127,7 +127,7 @@ class AccumulationStage(Stage):
         trainable = np.array([i in flow.weights for i in self.members])
         added = jnp.where(ticking & trainable, self._rows(flow.examples), 0).astype(self.dtype)
         steps, examples = steps + ticking, jnp.abs(before) + added
-        reached = (before > 0) | self._rows(flow.live)
+        reached = (before > 0) | (self._rows(flow.live) & (added > 0))
         full = steps > 0 if flow.flush else ticking & (steps >= table[:, 0])
         self._average(flow, jnp.where(added > 0, added / examples, 0))
         flow.live = self._with_rows(flow.live, full & reached & trainable)
@@ -135,6 +135,8 @@ class AccumulationStage(Stage):
         flow.examples = self._with_rows(flow.examples, examples.astype(flow.examples.dtype))
         window = jnp.stack([steps, jnp.where(reached, examples, -examples)], axis=1)
         self.window.set_value(jnp.where(full[:, None], 0, window))
+        updates = self.hyperparameters.counts  # No schedule needs them, but an EMA does.
+        updates.set_value(as_array(updates) + full.astype(np.int32))
 
     def _average(self, flow: Flow, shares: Array) -> None:
         for row, (i, slot) in enumerate(zip(self.members, self.slots, strict=True)):

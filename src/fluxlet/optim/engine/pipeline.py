@@ -1,14 +1,17 @@
 """A rule at work on a model: what `Optimizer`, the Trainer's step and checkpoints all drive."""
 
+import functools
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fluxlet.core import Buffer, Param, eagerly, held_writes
-from fluxlet.optim.engine.fused_stages import new_stage
+from fluxlet.core import Buffer, Handle, Param, as_array, eagerly, held_writes
+from fluxlet.optim.engine.fused_stages import AccumulationStage, new_stage
 from fluxlet.optim.engine.stage import Flow, Stage, entry
 from fluxlet.optim.engine.state import Master, Slot, working_dtype
 from fluxlet.optim.rules.base import Rule
@@ -16,6 +19,24 @@ from fluxlet.optim.rules.composition import simple_rules
 
 Gradients = Mapping[int, Array]
 """Gradients, each under the position of its Param in `Pipeline.owned`."""
+
+
+class Progress(NamedTuple):
+    """The state of a pipeline's accumulation."""
+
+    held: Array
+    """The gradients that wait for an update; 0 if any trainable Param has none waiting."""
+    updates: Array
+    """The windows that have been passed on."""
+
+
+# By the id of a Param, which the pipeline keeps alive.
+_LATEST = weakref.WeakValueDictionary[int, "Pipeline"]()
+
+
+def latest_pipeline(param: Handle) -> "Pipeline | None":
+    """The pipeline that was most recently set up or compiled for `param`."""
+    return _LATEST.get(id(param))
 
 
 class Pipeline:
@@ -39,15 +60,39 @@ class Pipeline:
 
     def prepare(self) -> None:
         """Catch up with Params that were thawed or moved, which is when a step is traced anew."""
+        _LATEST.update(dict.fromkeys(map(id, self.params), self))
         with eagerly():
             for master in self.masters.values():
                 master.prepare()
             for stage in self.stages:
                 stage.prepare()
 
-    def update(self, gradients: Gradients, where: Array | bool = True, examples: int = 1) -> None:
-        """Inside a compiled call: update by `gradients`, the mean over `examples`, if `where`."""
-        self._write(self._run(gradients, where, examples))
+    @property
+    def accumulations(self) -> list[AccumulationStage]:
+        """The stages of `AccumGrad`."""
+        return [stage for stage in self.stages if isinstance(stage, AccumulationStage)]
+
+    def progress(self) -> Progress:
+        """How far `accumulations` have got. It works inside a compiled call too."""
+        stages = self.accumulations
+        return _progress(
+            [(as_array(stage.window), as_array(stage.hyperparameters.counts)) for stage in stages],
+            tuple(stage.members for stage in stages),
+            tuple(param.trainable for param in self.params),
+        )
+
+    def update(
+        self,
+        gradients: Gradients,
+        where: Array | bool = True,
+        examples: Array | int = 1,
+        empty: Array | bool = False,
+    ) -> None:
+        """Inside a compiled call: update by `gradients`, the mean over `examples`, if `where`.
+
+        An `empty` batch has no gradients, but takes its place in schedules and accumulations.
+        """
+        self._write(self._run(gradients, where, examples, empty))
 
     def flush(self) -> None:
         """Inside a compiled call: update by what `AccumGrad` has gathered so far."""
@@ -88,7 +133,8 @@ class Pipeline:
         self,
         gradients: Gradients,
         where: Array | bool = True,
-        examples: int = 1,
+        examples: Array | int = 1,
+        empty: Array | bool = False,
         flush: bool = False,
     ) -> Flow:
         self.prepare()
@@ -100,6 +146,7 @@ class Pipeline:
         updates = {i: g.astype(weights[i].dtype) for i, g in gradients.items() if i in weights}
         ticking = jnp.full(len(self.params), where)
         live = ticking & np.array([i in updates for i in range(len(ticking))])
+        live = live if empty is False else live & ~jnp.asarray(empty)
         sizes = jnp.full(len(ticking), examples, np.float32)
         flow = Flow(weights, updates, live, ticking, sizes, self.replicated, flush)
         for stage in self.stages:
@@ -114,6 +161,17 @@ class Pipeline:
             self.params[i].set_value(weight)
             if i in self.masters:
                 self.masters[i].write(weight)  # Second, since a write to the Param resets it.
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _progress(
+    tables: Sequence[tuple[Array, Array]], members: Sequence[tuple], trainable: Sequence[bool]
+) -> Progress:
+    held, updates = jnp.zeros((2, len(trainable)), np.int32)
+    for (window, counts), rows in zip(tables, map(np.array, members), strict=True):
+        held = held.at[rows].add(window[:, 0].astype(np.int32))
+        updates = updates.at[rows].set(counts)
+    return Progress(held.min(where=np.array(trainable), initial=held.max()), updates.max())
 
 
 @jax.jit

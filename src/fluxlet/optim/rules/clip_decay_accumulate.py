@@ -79,7 +79,7 @@ class AccumGrad(Rule):
     """Passes on the mean of every `n` gradients. In between, the rules after it do not run.
 
     Put it first in a `Chain`, so that clipping and decay act once, on the mean. A `Trainer`
-    weights each gradient by its batch's size.
+    weights each gradient by its batch's count of labels, or else of rows.
     """
 
     n: Count
