@@ -64,8 +64,8 @@ def _source(files: Files) -> str:
     return source
 
 
-def _as_json(value: object, **options: Any) -> str:
-    return json.dumps(value, **{"ensure_ascii": False} | options)
+def _as_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
 def _refuse(reason: str) -> NoReturn:
