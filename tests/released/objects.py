@@ -43,7 +43,8 @@ def loader():
 
 
 def network():
-    return nn.Chain(nn.Dense(4, 6), nn.BatchNorm(6), ops.relu, nn.Dense(6, 2))
+    # A bias before the norm would have only rounding for a gradient, which Adam makes a full step.
+    return nn.Chain(nn.Dense(4, 6, bias=False), nn.BatchNorm(6), ops.relu, nn.Dense(6, 2))
 
 
 def models():
