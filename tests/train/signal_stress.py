@@ -17,8 +17,7 @@ from pathlib import Path
 
 import jax
 
-from fluxlet.train.checkpoint import steps_in
-from tests.train.signalled_run import FINISH, Run
+from tests.train.signalled_run import FINISH, Run, steps_in
 
 SURVIVED = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGINT)
 STATUSES = {signal.SIGTERM: -signal.SIGTERM, signal.SIGKILL: -signal.SIGKILL, signal.SIGHUP: 3}

@@ -5,6 +5,7 @@ The model and a callback each hash all that they have seen, so that no slip is e
 
 import contextlib
 import io
+import json
 import os
 import signal
 import sys
@@ -13,6 +14,7 @@ import zlib
 import jax
 import jax.numpy as jnp
 import numpy as np
+from safetensors import safe_open
 
 import fluxlet as fl
 from fluxlet import data, optim
@@ -59,6 +61,11 @@ def step(trainer):
     trainer.step(X[trainer.steps % 95 :][:2])
 
 
+def steps_in(path):
+    with safe_open(path, "numpy") as file:
+        return json.loads(file.metadata()["fluxlet.trainer"])["steps"]
+
+
 class Failure(Exception):
     pass
 
@@ -69,7 +76,7 @@ class Run(fl.callbacks.Callback):
     def __init__(self, mode, path, pipe):
         self.trainer, self.mode, self.path, self.pipe = new_trainer(), mode, path, pipe
         self.stopping = self.finishing = False
-        self.owes_ready, self.rng = True, np.random.default_rng(0)
+        self.steps_until_ready, self.rng = 1, np.random.default_rng(0)
 
     def say(self, *words):
         os.write(self.pipe, " ".join(map(str, words)).encode() + b"\n")
@@ -117,10 +124,11 @@ class Run(fl.callbacks.Callback):
             except Failure:
                 snapshot(self.trainer)  # The arrays are alive, but all since the last save is lost.
             self.trainer.load(self.path)
-            self.stopping, self.owes_ready = False, self.rng.random() < 0.5
+            # Most signals come anywhere in an epoch, and some while `fit` is setting out.
+            self.stopping, self.steps_until_ready = False, max(self.rng.integers(-12, 48), 0)
 
     def train(self):
-        if not self.owes_ready:
+        if not self.steps_until_ready:
             self.say("ready")
         if self.mode == "fit":
             return fit(self.trainer, 10**6, self, checkpoint=self.path)
@@ -140,11 +148,12 @@ class Run(fl.callbacks.Callback):
         return snapshot(trainer)
 
     def on_step(self, trainer, metrics):
-        if self.owes_ready:
-            if not os.path.exists(self.path):
-                return None if self.mode == "fit" else trainer.save(self.path)
-            self.owes_ready = False
-            self.say("ready", "inside", self.mode)
+        if self.steps_until_ready and not os.path.exists(self.path):
+            trainer.save(self.path)
+        elif self.steps_until_ready:
+            self.steps_until_ready -= 1
+            if not self.steps_until_ready:
+                self.say("ready", "inside", self.mode)
         if self.stopping:  # The signal may have come before `fit` began.
             trainer.stop()
 

@@ -11,8 +11,8 @@ import pytest
 
 import fluxlet as fl
 from fluxlet import data, optim
-from fluxlet.train.checkpoint import steps_in
 from tests.train import signalled_run
+from tests.train.signalled_run import steps_in
 from tests.train.toys import NUMBERS, mean_trainer, shuffled, snapshot
 
 pytestmark = [

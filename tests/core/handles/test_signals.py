@@ -2,6 +2,7 @@ import multiprocessing
 import os
 import signal
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -75,10 +76,10 @@ def test_a_handler_never_sees_a_tracer_but_ctrl_c_abandons_a_trace(transform):
 def test_a_handler_sees_only_whole_updates():
     model = [fl.Param(np.zeros(256, np.float32)) for _ in range(4)]
     optimizer, spreads = optim.setup(optim.Descent(1), model), []
-    gradients = {param: np.ones(256, np.float32) for param in model}
-    optimizer.update(gradients)
-    signal.signal(signal.SIGALRM, lambda *_: spreads.append(np.ptp([p.value for p in model])))
+    gradients = {param: jnp.ones(256) for param in model}
+    signal.signal(signal.SIGALRM, lambda *_: spreads.append(np.ptp([p + 0 for p in model])))
     for count, delay in enumerate(np.random.default_rng(0).uniform(1e-5, 5e-4, 200)):
+        optimizer.update(gradients)  # This one copies the arrays that the handler has read.
         signal.setitimer(signal.ITIMER_REAL, delay)
         while len(spreads) == count:
             optimizer.update(gradients)
