@@ -48,6 +48,8 @@ def defined_by(node):
 
 def attributes_used_by(node):
     match node:
+        case ast.Attribute(value=ast.Name(id="os"), attr="_exit"):
+            return  # Public and documented, despite its name.
         case ast.Attribute(attr=name):
             yield name
         case ast.Call(

@@ -199,6 +199,7 @@ class Buffer(Handle):
     """
 
     __slots__ = ("_load_check", "full_precision")
+    _load_check: Callable[[np.ndarray], str | None]  # Set only by `check_loads`.
 
     def __init__(self, array: ArrayLike, *, full_precision: bool = False) -> None:
         super().__init__(array)
@@ -225,7 +226,7 @@ def mirror(param: Param, buffer: Buffer) -> None:
 
 def check_loads(buffer: Buffer, fault_in: Callable[[np.ndarray], str | None]) -> None:
     """Make `fl.load` and `fl.load_state` refuse a value for `buffer` that has a fault."""
-    buffer._load_check = fault_in  # type: ignore[attr-defined]
+    buffer._load_check = fault_in
 
 
 def load_fault(handle: Handle, read: Callable[[], ArrayLike]) -> str | None:
