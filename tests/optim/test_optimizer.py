@@ -132,8 +132,8 @@ def test_adjust_reaches_into_chains_and_subtrees():
         ({"lr": "0.1"}, TypeError, "must be a number"),
         ({"learning_rate": 1}, ValueError, "named learning_rate; they have betas, delta, eps, lr"),
         ({"lr": lambda count: 1 if count else 2}, TypeError, "jax.numpy"),
-        ({"lr": 1, "within": lambda path, param: False}, ValueError, "selects none"),
-        ({"lr": 1, "within": "layers"}, TypeError, "got the string"),
+        ({"lr": 1, "within": lambda path, param: False}, ValueError, "selects no Param"),
+        ({"lr": 1, "within": "nowhere"}, ValueError, "'nowhere' selects no Param"),
     ],
 )
 def test_a_bad_adjustment_raises_and_changes_nothing(values, error, message):

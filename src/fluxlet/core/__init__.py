@@ -29,6 +29,7 @@ from fluxlet.core.model.modes import (
 from fluxlet.core.model.module import (
     Module,
     defer_sizing,
+    head_and_new_paths,
     is_unsized,
     modules,
     size_from,
@@ -37,6 +38,7 @@ from fluxlet.core.model.module import (
 from fluxlet.core.model.params import Params, destructure, load_params, params
 from fluxlet.core.model.paths import Names
 from fluxlet.core.model.printing import call_text
+from fluxlet.core.model.replace import replace
 from fluxlet.core.model.state import load_state, match_state, state
 from fluxlet.core.rewriting.graph import Graph, Node, Replacement, Value
 from fluxlet.core.rewriting.operation import Operation
@@ -77,6 +79,7 @@ __all__ = [
     "output_shape",
     "params",
     "remat",
+    "replace",
     "scan",
     "seed",
     "state",

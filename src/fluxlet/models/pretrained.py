@@ -115,5 +115,8 @@ class Pretrained(Module):
         """What a saved configuration must say, because the model may have been edited."""
         return {}
 
+    def _head_and_new_paths(self) -> tuple[tuple[str], tuple[str, ...]]:
+        return (self._head_path,), self._new_paths
+
     def _is_in_head(self, path: str) -> bool:
         return f"{path}.".startswith(f"{self._head_path}.")

@@ -14,6 +14,7 @@ from fluxlet.nn.dropout import AlphaDropout, Dropout
 from fluxlet.nn.embedding import Embedding, EmbeddingBag
 from fluxlet.nn.kv_cache import KVCache
 from fluxlet.nn.linear import Bilinear, Dense, Scale
+from fluxlet.nn.low_rank import lora, merge_lora
 from fluxlet.nn.normalisation import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RMSNorm
 from fluxlet.nn.pooling import (
     AdaptiveMaxPool,
@@ -72,4 +73,6 @@ __all__ = [
     "WeightNorm",
     "flatten",
     "init",
+    "lora",
+    "merge_lora",
 ]

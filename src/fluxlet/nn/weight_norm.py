@@ -48,14 +48,16 @@ class WeightNorm(Module):
     def _parts(self) -> Parts:
         return [(None, self.layer)] + ([] if self.name == "weight" else [("name", self.name)])
 
-    def __call__(self, *args: Any, **options: Any) -> Any:
+    def _weight(self) -> jax.Array:
         weight = as_array(getattr(self.layer, self.name))
         wide, inputs = widened(weight), tuple(range(weight.ndim - 1))
         scale = widened(self.gain) * jax.lax.rsqrt(jnp.square(wide).sum(inputs))
-        scaled = (wide * jax.lax.broadcast_to_rank(scale, wide.ndim)).astype(weight.dtype)
+        return (wide * jax.lax.broadcast_to_rank(scale, wide.ndim)).astype(weight.dtype)
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
         # A twin, since other threads and other holders of the layer must not see this weight.
         twin: Any = object.__new__(type(self.layer))
-        vars(twin).update(vars(self.layer) | {self.name: Param(scaled)})
+        vars(twin).update(vars(self.layer) | {self.name: Param(self._weight())})
         # The twin has no path, so it is called bare and its errors are this layer's.
         call: Any = type(twin).__call__
         return call.__wrapped__(twin, *args, **options)

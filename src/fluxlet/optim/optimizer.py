@@ -11,12 +11,13 @@ from jax import Array
 from fluxlet._jax_internals import Tracer
 from fluxlet.core import Buffer, Jit, Param, atomic, params, signals, untrained
 from fluxlet.core.handles.frames import current_frame
+from fluxlet.core.model.selection import Select, nothing_selected
 from fluxlet.optim.engine.gradients import by_position
 from fluxlet.optim.engine.pipeline import Pipeline
 from fluxlet.optim.engine.stage import Stage
 from fluxlet.optim.rules.base import Rule, checked_rule
 from fluxlet.optim.rules.clip_decay_accumulate import ClipGlobalNorm, ClipNorm
-from fluxlet.optim.rules.composition import Chain, Select, selected
+from fluxlet.optim.rules.composition import Chain, selected
 from fluxlet.optim.rules.validation import NON_NEGATIVE
 
 
@@ -74,7 +75,7 @@ class Optimizer:
     def adjust(self, *, within: Select = None, **values: Any) -> None:
         """Set each named hyperparameter in every rule that has it, keeping all state.
 
-        `within`, a part of the model or a predicate `(path, param) -> bool`, limits the change.
+        `within` limits the change to the Params that it selects, as in `Groups`.
         A number for `lr` replaces a schedule. A schedule starts from its beginning, and the first
         use of each compiles the step once.
         """
@@ -174,7 +175,7 @@ class Optimizer:
         owned = self._pipeline.owned
         chosen = range(len(owned)) if within is None else selected(within, owned)
         if not chosen:
-            raise ValueError("within= selects none of the optimiser's Params")
+            raise nothing_selected("within=", owned, "Param of the optimiser")
         for stage in self._pipeline.stages:
             if rows := [row for row, i in enumerate(stage.members) if i in chosen]:
                 yield stage, rows

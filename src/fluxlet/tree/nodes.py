@@ -64,6 +64,12 @@ def isleaf(x: Tree) -> bool:
     return _splitter_of(type(x)) is None  # type: ignore[arg-type]
 
 
+def keeps_children_as_attributes(x: Tree) -> bool:
+    """Whether the keys of `x` name its attributes, as in a dataclass or a registered class."""
+    splitter = _splitter_of(type(x))  # type: ignore[arg-type]
+    return getattr(splitter, "func", splitter) is split_object
+
+
 def functor(x: Tree) -> tuple[Tree, Callable[[Tree], Tree]]:
     """The children of `x`, and a function that builds a node like `x` around other children.
 

@@ -130,6 +130,10 @@ class Module(Printed):
         """Hook for a layer that uses `defer_sizing`: make weights that suit these arguments."""
         raise NotImplementedError
 
+    def _head_and_new_paths(self) -> tuple[Iterable[str], Iterable[str]]:
+        """Hook for a pretrained model: the paths of its head, and of its untrained layers."""
+        return (), ()
+
 
 def modules(tree: Tree) -> dict[str, Module]:
     """The Modules of `tree` by path, parents first. The root's path is the empty string."""
@@ -176,6 +180,11 @@ def size_from(layer: Module, /, *args: object, **kwargs: object) -> None:
     """Make the weights that `layer` deferred, to suit these arguments of its `__call__`."""
     layer._size_from(*args, **kwargs)
     vars(layer).pop("_unsized", None)
+
+
+def head_and_new_paths(layer: Module) -> tuple[Iterable[str], Iterable[str]]:
+    """The paths under `layer` of a pretrained model's head, and of what was not pretrained."""
+    return layer._head_and_new_paths()
 
 
 def unsized_error(subject: str) -> ValueError:

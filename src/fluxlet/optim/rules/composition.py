@@ -1,18 +1,14 @@
 """Rules made of other rules, and the choosing of Params for them."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from jax import Array
 
 from fluxlet.core import Param, params
+from fluxlet.core.model.selection import Select, is_predicate, matching
 from fluxlet.optim.rules.base import Rule, State, Step, checked_rule
-from fluxlet.tree import isleaf
-
-Select = Any
-"""A part of a model, or a predicate `(path, param) -> bool`."""
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -50,8 +46,8 @@ class Chain(Rule):
 class Groups(Rule):
     """Gives parts of a model their own rules, as `(select, rule)` pairs. The first match wins.
 
-    `select` is a part of the model or a predicate `(path, param) -> bool`. Params that no pair
-    selects follow `default`; without one, they are an error.
+    `select` is a part of the model, a predicate `(path, param) -> bool`, or one or more `fnmatch`
+    patterns of paths. Params that no pair selects follow `default`; without one, they are an error.
 
     ```pycon
     >>> model = nn.Dense(4, 2)
@@ -87,6 +83,8 @@ class Groups(Rule):
 
 
 def _name(select: Select) -> str:
+    if isinstance(select, str):
+        return repr(select)
     return getattr(select, "__name__", type(select).__name__)
 
 
@@ -116,22 +114,10 @@ def simple_rules(
 
 def selected(select: Select, owned: Sequence[tuple[str, Param]]) -> set[int]:
     """The positions in `owned`, a list of paths and Params, that `select` picks."""
-    if isinstance(select, str):
-        raise TypeError(
-            f"select must be a part of the model or a predicate, got the string {select!r}; "
-            f"write lambda path, param: path.startswith({select!r})"
-        )
-    if _is_predicate(select):
-        return {i for i, (path, param) in enumerate(owned) if select(path, param)}
-    wanted = set(map(id, params(select)))
-    chosen = {i for i, (_, param) in enumerate(owned) if id(param) in wanted}
-    if wanted and not chosen:
+    chosen = matching(select, owned, "Param")
+    if not chosen and not is_predicate(select) and params(select):
         raise ValueError(
             f"the selected {type(select).__name__} shares no Param with the optimiser; "
             "select from the model that it was set up with, not from a copy"
         )
     return chosen
-
-
-def _is_predicate(select: Select | Callable) -> bool:
-    return callable(select) and isleaf(select)
