@@ -1,0 +1,130 @@
+"""Times a step of fine-tuning a pretrained model in float32, beside transformers with peft."""
+
+import argparse
+import json
+import math
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.harness import OURS, Contender, compare, lead, machine
+from benchmarks.worker import Case
+
+TARGET = 1.5
+RATE, RANK = 2e-4, 8
+
+
+def tokens(vocab: int, batch: int, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """Random ids, and each one's successor, which the last lacks."""
+    ids = np.random.default_rng(0).integers(vocab, size=(batch, length))
+    return ids, np.pad(ids[:, 1:], ((0, 0), (0, 1)), constant_values=-100)
+
+
+def checked_case(step: Callable[[], Any], trained: Iterable[int]) -> Case:
+    """`step` returns its loss. The contenders must agree on the first, and on how much trains."""
+    return Case(step, wait=float, parameters=sum(trained), notes={"loss": float(step())})
+
+
+def fluxlet_case(model: Any, loss: Callable[..., Any], *batch: Any) -> Case:
+    # Each process imports only its own framework.
+    import fluxlet as fl
+
+    trainer, batch = fl.Trainer(model, loss, fl.optim.AdamW(RATE)), fl.cpu(batch)
+    sizes = [param.size for param in fl.params(model) if param.trainable]
+    return checked_case(lambda: trainer.step(*batch), sizes)
+
+
+def transformers_case(model: Any, **inputs: Any) -> Case:
+    import torch
+
+    torch.set_flush_denormal(True)  # As XLA does.
+    for parameter in model.parameters():
+        # transformers may use weights where they lie in the file, unaligned, which is slower.
+        if parameter.data_ptr() % 64:
+            parameter.data = parameter.data.clone()
+    trained = [parameter for parameter in model.train().parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, RATE, fused=True)
+
+    def step() -> Any:
+        loss = model(**inputs).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return checked_case(step, [parameter.numel() for parameter in trained])
+
+
+def lora_in_fluxlet(name: str, batch: int, length: int) -> Case:
+    import fluxlet as fl
+
+    def loss(model: Any, ids: Any, successors: Any) -> Any:
+        return fl.losses.cross_entropy(model(ids), successors)
+
+    model = fl.nn.lora(fl.models.load(name), RANK)
+    return fluxlet_case(model, loss, *tokens(len(model.embed.weight), batch, length))
+
+
+def lora_in_transformers(name: str, batch: int, length: int) -> Case:
+    import peft
+    import torch
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    base = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    config = peft.LoraConfig(r=RANK, lora_alpha=RANK, target_modules="all-linear")
+    ids = torch.from_numpy(tokens(base.config.vocab_size, batch, length)[0])
+    model = peft.get_peft_model(base, config)
+    return transformers_case(model, input_ids=ids, labels=ids, use_cache=False)
+
+
+ROWS: dict[str, dict[str, Any]] = {
+    "lora": {"name": "HuggingFaceTB/SmolLM2-135M-Instruct", "batch": 4, "length": 256},
+}
+"""The arguments of each row's two functions, `<row>_in_fluxlet` and `<row>_in_transformers`."""
+
+
+def measure(row: str, options: argparse.Namespace) -> dict[str, Any]:
+    contenders = {
+        name: Contender(
+            f"benchmarks.fine_tuning:{row}_in_{name}", ROWS[row], {"JAX_PLATFORMS": "cpu"}
+        )
+        for name in (OURS, "transformers")
+    }
+    results = compare(contenders, rounds=options.rounds, seconds=options.seconds)
+    losses = {name: result.pop("notes")["loss"] for name, result in results.items()}
+    if not math.isclose(*losses.values(), rel_tol=1e-4):
+        raise RuntimeError(f"the contenders' first losses differ: {losses}")
+    peer, ratio = lead(results)
+    return {"fastest_peer": peer, "ratio": ratio, "target": TARGET, "results": results}
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.fine_tuning", description=__doc__)
+    add = parser.add_argument
+    add("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    add("--rounds", type=int, default=5, help="turns that each contender takes")
+    add("--seconds", type=float, default=2.0, help="length of a turn, which is two steps or more")
+    add("--json", type=Path, help="write the results to this file")
+    return parser.parse_args()
+
+
+def main() -> None:
+    options = parse_arguments()
+    output: dict[str, Any] = {"machine": machine(), "rows": {}}
+    print("{processor}, {cores} cores, {versions}".format(**output["machine"]))
+    print(f"{'row':10} {'contender':14} {'step ms':>8} {'peak MiB':>9}")
+    for row in options.rows:
+        output["rows"][row] = measured = measure(row, options)
+        for name, result in measured["results"].items():
+            print(f"{row:10} {name:14} {result['step_ms']:8.1f} {result['peak_mib']:9.0f}")
+        summary = "{ratio:.2f}x {fastest_peer} (target {target}x)".format(**measured)
+        print(" " * 10, summary, flush=True)
+        if options.json:
+            options.json.write_text(json.dumps(output, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
