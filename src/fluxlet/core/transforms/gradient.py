@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 
 import jax
@@ -149,9 +150,11 @@ class _ReachingFrame(_GradientFrame):
     reached: frozenset[Cell] = frozenset()
 
     def _entering(self, variables: list[jax.Array]) -> list[jax.Array]:
+        frame = weakref.proxy(self)  # Our tracers hold `backward`; a cycle would keep the model.
+
         def backward(_: None, gradients: list[jax.Array]) -> tuple[list[jax.Array]]:
-            pairs = zip(self.variables, gradients, strict=True)
-            self.reached = frozenset(cell for cell, g in pairs if not isinstance(g, SymbolicZero))
+            pairs = zip(frame.variables, gradients, strict=True)
+            frame.reached = frozenset(cell for cell, g in pairs if not isinstance(g, SymbolicZero))
             return (gradients,)
 
         same = jax.custom_vjp(lambda arrays: arrays)
