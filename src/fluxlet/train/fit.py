@@ -144,7 +144,7 @@ class Fit:
     def _step(self, batch: Arguments) -> Outcome:
         before = self.step.count
         try:
-            return self.step.run(batch)
+            return Outcome(*self.step.run(batch))
         finally:
             # A step that raised, as for a second Ctrl-C, may still have been made.
             self.resumer.journal.batches += self.step.count - before

@@ -17,12 +17,16 @@ class Outcome(NamedTuple):
     """What a step reports about its batch."""
 
     loss: Array
-    metrics: dict[str, Array | Metric]
     counts: Array | None = None
     """The weights of the loss and of each metric that is an array; None if all are the rows.
 
     NaN stands for several counts that differ.
     """
+    metrics: dict[str, Array | Metric] = {}  # noqa: RUF012  # Never changed.
+
+    def trimmed(self) -> tuple[Any, ...]:
+        """The fields without the unused last ones: each costs a compiled call a microsecond."""
+        return self[: 3 if self.metrics else 1 if self.counts is None else 2]
 
     def as_floats(self) -> dict[str, float]:
         """This batch's own values, for those that are one number."""
@@ -102,7 +106,9 @@ class Means:
         vars(self).update(state)
         if "_counted" not in state:  # From the first release.
             self._counted, self._metrics = _without_counts(self._sums), {}
-            self._pending = [(Outcome(m.pop("loss"), m), size) for m, size in state["_pending"]]
+            self._pending = [
+                (Outcome(m.pop("loss"), None, m), size) for m, size in state["_pending"]
+            ]
 
     def _take(self, outcome: Outcome, size: int) -> None:
         counts = iter(() if outcome.counts is None else np.asarray(outcome.counts).tolist())

@@ -74,8 +74,8 @@ class Step:
         """To call before the counters on the device are replaced."""
         self._count = None
 
-    def run(self, batch: Arguments) -> Outcome:
-        """Train on a batch from `strategy.put`, and count the step."""
+    def run(self, batch: Arguments) -> tuple[Any, ...]:
+        """Train on a batch from `strategy.put`, count the step, and return `Outcome.trimmed`."""
         if current_frame():
             raise TypeError(
                 "Trainer.step compiles itself, and cannot run inside a transform; for a step of "
@@ -120,7 +120,7 @@ class Step:
         self.train = BatchJit(partial(parts._train, wide), name="Trainer.step")
         self.evaluate = BatchJit(partial(parts._evaluate, wide), name="Trainer.evaluate")
 
-    def _train(self, _wide: Any, /, *batch: Any) -> Outcome:
+    def _train(self, _wide: Any, /, *batch: Any) -> tuple[Any, ...]:
         self._prepare()
         size, factor = batch_size(batch), self.scale.factor if self.scale else None
         if size == 0:
@@ -137,7 +137,7 @@ class Step:
         self.pipeline.update(gradients, where=finite, examples=weight, empty=empty)
         if self.scale:
             self.scale.adapt(loss, finite)
-        return map_arrays(self.strategy.whole, outcome)
+        return map_arrays(self.strategy.whole, outcome.trimmed())
 
     def _weight(self, outcome: Outcome, rows: int) -> tuple[Array | int, Array | bool]:
         """The gradient's weight in an accumulation, and whether there is nothing to learn."""
@@ -198,4 +198,4 @@ def _counted(
     if any(count is not None for count in counts):
         vector = jnp.stack([jnp.asarray(rows if n is None else n, jnp.float32) for n in counts])
     named = {name: values.get(name, metric) for name, metric in metrics.items()}
-    return Outcome(values["loss"], named, vector), "loss" in stated, gradients
+    return Outcome(values["loss"], vector, named), "loss" in stated, gradients
