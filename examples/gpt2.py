@@ -1,9 +1,6 @@
-"""Continues a prompt with a pretrained GPT-2. Needs the `models` extra."""
+"""Continues a prompt with GPT-2, or any other language model. Needs the `models` extra."""
 
 import argparse
-from pathlib import Path
-
-from tokenizers import Tokenizer
 
 import fluxlet as fl
 
@@ -19,15 +16,11 @@ parser.add_argument("--top-p", type=float)
 parser.add_argument("--seed", type=int)
 options = parser.parse_args()
 
-model = fl.models.gpt2(options.model)
-if Path(options.model).is_dir():
-    tokenizer = Tokenizer.from_file(str(Path(options.model, "tokenizer.json")))
-else:
-    tokenizer = Tokenizer.from_pretrained(options.model)
+model = fl.models.load(options.model)
 if options.seed is not None:
     fl.seed(options.seed)
 
-prompt = tokenizer.encode(options.prompt).ids or [model.end_token]
+prompt = model.tokenizer.encode(options.prompt).ids or [model.generation_config["bos_token_id"]]
 sampling = {"temperature": options.temperature, "top_k": options.top_k, "top_p": options.top_p}
-ids = model.generate(prompt, options.tokens, **sampling)
-print(tokenizer.decode(ids.tolist()))
+[reply] = fl.generate(model, [prompt], options.tokens, **sampling)
+print(model.tokenizer.decode(prompt + reply))

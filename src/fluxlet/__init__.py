@@ -49,6 +49,7 @@ from fluxlet.core import (
     vmap,
 )
 from fluxlet.io import export, load, load_torch, save
+from fluxlet.models.text.generation import generate
 from fluxlet.placement import bf16, cpu, f16, f32, f64, gpu, gpu_backend, to_device
 from fluxlet.train import History, Trainer, callbacks, distributed
 from fluxlet.tree import functor, isleaf, leaves, register, trainable
@@ -79,6 +80,7 @@ __all__ = [
     "freeze",
     "functional",
     "functor",
+    "generate",
     "gpu",
     "gpu_backend",
     "gradient",

@@ -31,6 +31,16 @@ def result_of(theirs, **inputs):
     return result.logits if "logits" in result else result.last_hidden_state
 
 
+def greedy_alone(theirs, prompts, count, **options):
+    """transformers' new tokens for each prompt on its own."""
+    replies = []
+    for prompt in prompts:
+        inputs = tensors(input_ids=[prompt], attention_mask=np.ones((1, len(prompt)), int))
+        ids = theirs.generate(**inputs, max_new_tokens=count, do_sample=False, **options)[0]
+        replies.append(ids[1 if theirs.config.is_encoder_decoder else len(prompt) :].tolist())
+    return replies
+
+
 def assert_matches(ours, arguments, theirs, expected, real=None):
     """`ours(*arguments)` is the tensor `expected`, at the tokens that `real` marks if it has any."""
     where = np.ones(expected.shape, np.float32)

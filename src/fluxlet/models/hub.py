@@ -15,10 +15,11 @@ Settings: TypeAlias = dict[str, Any]
 """What a JSON file holds."""
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+GENERATION = "generation_config.json"
 COMPANIONS = (
     "added_tokens.json",
     "chat_template.jinja",
-    "generation_config.json",
+    GENERATION,
     "merges.txt",
     "normalizer.json",
     "preprocessor_config.json",
@@ -42,6 +43,8 @@ class Files:
 
     def __init__(self, folder: Path, contents: dict[str, bytes]) -> None:
         self.folder, self.contents = folder, contents
+        self.edited: dict[str, Settings] = {}
+        """The settings, by file, that were handed out to be changed."""
         self._derived: dict[Callable[[Files], Any], Any] = {}
 
     @classmethod
@@ -62,11 +65,15 @@ class Files:
             self._derived[make] = make(self)
         return self._derived[make]
 
+    def as_edited(self) -> Self:
+        texts = {name: json.dumps(settings, indent=2) for name, settings in self.edited.items()}
+        return type(self)(self.folder, self.contents | {n: t.encode() for n, t in texts.items()})
+
     def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self.folder, self.contents)
+        return type(self), (self.folder, self.contents), {"edited": self.edited}
 
     def __deepcopy__(self, memo: object) -> Self:
-        return self  # Nothing changes it.
+        return self  # A tokeniser is large, and copies of a model may as well share it.
 
     def __repr__(self) -> str:
         return f"Files({str(self.folder)!r})"

@@ -24,12 +24,13 @@ def save(folder: FilePath, model: Pretrained) -> None:
             "fl.models.save(folder, model) writes what fl.models.load returned; got a "
             f"{type(model).__name__} that has no configuration. Use fl.save for any other model."
         )
-    target, settings = Path(folder).expanduser(), _settings(model, model._files)
+    files = model._files.as_edited()
+    target, settings = Path(folder).expanduser(), _settings(model, files)
     _check_is_as_configured(model, settings)
-    _check_no_leftovers(target, model._files)
+    _check_no_leftovers(target, files)
     text = json.dumps(settings, indent=2, ensure_ascii=False) + "\n"
     with ExitStack() as drafts:
-        for name, data in (model._files.contents | {hub.CONFIG: text.encode()}).items():
+        for name, data in (files.contents | {hub.CONFIG: text.encode()}).items():
             file = drafts.enter_context(replacing(target / name))
             file.write(data)
             file.flush()

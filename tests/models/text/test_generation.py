@@ -7,7 +7,7 @@ from scipy import special, stats
 
 import fluxlet as fl
 from fluxlet import nn
-from fluxlet.models.text import generation
+from fluxlet.models.text.sampling import Rules
 from tests.oracle import normal
 
 
@@ -56,10 +56,11 @@ def test_sampling_follows_the_seed():
     assert sampled(1) == [first, second] != sampled(2)
 
 
-def probabilities(logits, temperature, top_k, top_p):
+def probabilities(logits, temperature, top_k, top_p, min_p=0):
     order = np.argsort(-logits)[:top_k]
     kept = special.softmax(logits[order].astype(np.float64) / temperature)
     kept = kept[np.cumsum(kept) - kept < (top_p or 1)]
+    kept = kept[kept >= min_p * kept[0]]
     result = np.zeros(len(logits))
     result[order[: len(kept)]] = kept / kept.sum()
     return result
@@ -75,11 +76,12 @@ def probabilities(logits, temperature, top_k, top_p):
         (2, 5, 0.7),
         (1, 3, 1e-9),
         (1e-40, 2, 0.5),
+        (2, None, None, 0.5),
     ],
 )
 def test_draws_have_the_right_distribution(options):
     logits, draws = normal(12), 20_000
-    tokens = generation.chooser(*options)(np.tile(logits, (draws, 1)))
+    tokens = Rules(*options).choose(np.tile(logits, (draws, 1)), None, 0)
     counts, expected = np.bincount(tokens, minlength=12), draws * probabilities(logits, *options)
     possible = expected > 0
     np.testing.assert_array_equal(counts > 0, possible)
@@ -121,7 +123,7 @@ def test_a_broken_model_gives_an_error_and_not_token_0():
 def test_generation_keeps_neither_its_caches_nor_the_model_alive():
     def held():
         gc.collect()
-        return sum(array.shape in [(7, 64, 2, 4), (13, 8)] for array in jax.live_arrays())
+        return sum(array.shape in [(8, 256, 2, 4), (13, 8)] for array in jax.live_arrays())
 
     model = fl.models.GPT2(13, 64, 8, 2, 1)
     model.generate([[1]] * 7, 3)

@@ -4,18 +4,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from fluxlet import nn
 from fluxlet.models.config import Config
-from fluxlet.models.hub import Settings
 from fluxlet.models.pretrained import Head, blank
+from fluxlet.models.text.decoding import Start
+from fluxlet.models.text.generation_settings import Generative
 from fluxlet.models.text.padding import at_last_token, checked_batch, over_keys, positions_of
-from fluxlet.models.text.tokens import TextModel
 
 Caches = Sequence[nn.KVCache]
 
 
-class Decoder(TextModel):
+class Decoder(Generative):
     """Token ids, `(N, T)`, and a mask of the real ones, to what the head makes of them.
 
     That is the logits of each token's successor, `(N, T, vocab)`; those of each token's class or of
@@ -29,9 +30,6 @@ class Decoder(TextModel):
         raise NotImplementedError
 
     def _attentions(self) -> list[nn.MultiHeadAttention]:
-        raise NotImplementedError
-
-    def _embedding(self) -> nn.Embedding:
         raise NotImplementedError
 
     def features(self, ids: Any, mask: Any = None) -> jax.Array:
@@ -48,6 +46,7 @@ class Decoder(TextModel):
         return head(at_last_token(x, mask) if self._head_kind == "sequence" else x)
 
     def new_caches(self, batch: int, capacity: int) -> list[nn.KVCache]:
+        """Empty caches for `next_logits`, with room for `capacity` tokens in each row."""
         return [attention.new_cache(batch, capacity) for attention in self._attentions()]
 
     def next_logits(
@@ -57,11 +56,8 @@ class Decoder(TextModel):
         x = self._hidden(ids, over_keys(mask), positions, caches)
         return getattr(self, self._head_path)(x[:, -1])
 
-    def _changed_settings(self) -> Settings:
-        weight = getattr(getattr(self, self._head_path), "weight", None)
-        if self._head_kind != "language" or weight is None:
-            return {}
-        return {"tie_word_embeddings": weight.base is self._embedding().weight}
+    def _start(self, prompts: Sequence[np.ndarray]) -> Start:
+        return Start(prompts, self.new_caches)
 
 
 def decoder_head(config: Config, head: Head, embedding: nn.Embedding, *, tied: bool) -> Any:

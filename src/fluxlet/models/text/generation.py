@@ -1,114 +1,132 @@
-"""Continuing a prompt token by token, with key-value caches.
-
-Two programs run the model: one for the prompt and one for each new token. Lengths are rounded up
-to powers of two, so that other prompts reuse them.
-"""
+"""`fl.generate`: continuing prompts of any lengths, token by token."""
 
 import itertools
-import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from fluxlet import nn
+from fluxlet._checks import checked_count
 from fluxlet._jax_internals import Tracer
-from fluxlet.core import Jit, next_key
 from fluxlet.core.handles.frames import current_frame
-from fluxlet.models.text.sampling import check_sampling, sample
+from fluxlet.models.config import Config
+from fluxlet.models.text import decoding
+from fluxlet.models.text.generation_settings import SOURCE, Generative, rules_from
+from fluxlet.models.text.sampling import Rules
 
-Choose: TypeAlias = Callable[[jax.Array], np.ndarray]
+OnToken: TypeAlias = Callable[[int, int], object]
 
-_SHORTEST_PROMPT = 16
-_SMALLEST_CACHE = 256
-
-
-def chooser(temperature: float, top_k: int | None, top_p: float | None) -> Choose:
-    """A function from logits, `(N, vocab)`, to a token for each row."""
-    check_sampling(temperature, top_k, top_p)
-
-    def choose(logits: jax.Array) -> np.ndarray:
-        host = np.asarray(logits)
-        if not np.isfinite(host.max(-1)).all():
-            raise ValueError("The model's logits are not finite, so there is no next token.")
-        if temperature == 0:
-            return host.argmax(-1)
-        k = None if top_k is None else np.float32(top_k)
-        p = None if top_p in (None, 1) else np.float32(top_p)
-        return np.asarray(sample(logits, next_key(), np.float32(temperature), k, p))
-
-    return choose
+_LARGEST_BATCH = 64
 
 
 def generate(
-    model: Any, ids: Any, max_new_tokens: int, choose: Choose, end_token: int | None
-) -> jax.Array:
-    """`ids` and up to `max_new_tokens` more, from a `GPT2`."""
-    if current_frame() or isinstance(ids, Tracer):
+    model: Any,
+    prompts: Iterable[Any] | Mapping[str, Any],
+    max_new_tokens: int,
+    *,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    repetition_penalty: float | None = None,
+    end_tokens: int | Iterable[int] | None = None,
+    on_token: OnToken | None = None,
+) -> list[list[int]]:
+    """Each prompt's new tokens, up to and including its end token.
+
+    An option that is left out comes from `model.generation_config`.
+
+    Args:
+        model: A pretrained language model, or your own with `new_caches` and `next_logits`.
+        prompts: Lists of ids of any lengths, without padding, or what `model.preprocess` returns.
+            For T5 and Whisper they are the encoder's inputs.
+        max_new_tokens: The most tokens for each prompt.
+        temperature: 0 takes the likeliest token; otherwise tokens are drawn from
+            `softmax(logits / temperature)`, repeatably after `fl.seed`.
+        top_k: Draws only from this many of the likeliest tokens; 0 keeps all.
+        top_p: Of those, draws only from the fewest with this much probability.
+        repetition_penalty: Divides the positive logits of the tokens so far, the prompt's among
+            them, and multiplies their negative ones.
+        end_tokens: A row stops at any of these; `[]` never stops it.
+        on_token: Called with a prompt's index and its new token, as soon as that is chosen.
+
+    Examples:
+        >>> model = fl.models.GPT2(vocab=50, context=32, size=16, heads=2, depth=1)
+        >>> [len(reply) for reply in fl.generate(model, [[4, 8, 15], [16]], 5)]
+        [5, 5]
+    """
+    _check_is_decoder(model)
+    if not (on_token is None or callable(on_token)):
+        raise TypeError(f"Expected on_token to be a function of (index, token); got {on_token!r}.")
+    config = _config_of(model)
+    rules = rules_from(config, temperature, top_k, top_p, repetition_penalty, end_tokens)
+    return replies(model, prompts, max_new_tokens, rules, on_token)
+
+
+def replies(
+    model: Any, prompts: Any, max_new_tokens: int, rules: Rules, on_token: OnToken | None = None
+) -> list[list[int]]:
+    check_is_eager(prompts)
+    count = checked_count(max_new_tokens, "max_new_tokens", least=0)
+    check = model._checked_prompt if isinstance(model, Generative) else decoding.checked_ids
+    inputs = [check(prompt) for prompt in _unpadded(prompts)]
+    if inputs and not (isinstance(model, Generative) and model._encodes_prompts):
+        decoding.check_fits(model, max(map(len, inputs)), count)
+    results: list[list[int]] = [[] for _ in inputs]
+    for first in range(0, len(inputs) if count else 0, _LARGEST_BATCH):
+        batch = inputs[first : first + _LARGEST_BATCH]
+        steps = decoding.steps(model, _begun(model, batch), len(batch), count, rules)
+        for row, token in itertools.chain.from_iterable(steps):
+            results[first + row].append(token)
+            if on_token:
+                on_token(first + row, token)
+    return results
+
+
+def check_is_eager(prompts: object) -> None:
+    if current_frame() or isinstance(prompts, Tracer):
         raise ValueError("generate compiles its own steps; call it outside fl.jit and gradients.")
-    prompts = _checked_prompts(model, ids, operator.index(max_new_tokens))
-    columns, ended = [prompts], np.zeros(len(prompts), bool)
-    tokens = _tokens(model, prompts, prompts.shape[1] + max_new_tokens, choose)
-    for token in itertools.islice(tokens, max_new_tokens):
-        if end_token is not None:
-            token = np.where(ended, end_token, token)
-            ended = token == end_token
-        columns.append(token[:, None])
-        if ended.all():
-            break
-    result = np.concatenate(columns, 1, dtype=np.int32)
-    return jax.device_put(result if np.ndim(ids) == 2 else result[0])
 
 
-def _tokens(model: Any, prompts: np.ndarray, total: int, choose: Choose) -> Iterator[np.ndarray]:
-    batch, length = prompts.shape
-    capacity = _rounded(total, _SMALLEST_CACHE, model.context)
-    caches = [block.attn.new_cache(batch, capacity) for block in model.h]
-    ids = np.pad(prompts, ((0, 0), (0, _rounded(length, _SHORTEST_PROMPT, capacity) - length)))
-    while True:
-        token = choose(_next_logits(model, caches, ids, np.array(length, np.int32)))
-        yield token
-        ids, length = token[:, None].astype(np.int32), 1
+def _begun(model: Any, inputs: Sequence[np.ndarray]) -> decoding.Start:
+    """Copies of the last input fill the batch to a power of two, so that few sizes compile."""
+    filled = [*inputs, *[inputs[-1]] * (decoding.rounded(len(inputs), 1) - len(inputs))]
+    if isinstance(model, Generative):
+        return model._start(filled)
+    return decoding.Start(filled, model.new_caches)
 
 
-def _feed(model: Any, caches: list[nn.KVCache], ids: jax.Array, count: jax.Array) -> jax.Array:
-    """The logits that follow the first `count` of `ids`. The rest is padding, and is forgotten."""
-    end = caches[0].length.value + count
-    features = model.features(ids, caches)
-    for cache in caches:
-        cache.length.set_value(end)
-    last = jax.lax.dynamic_index_in_dim(features, count - 1, 1, keepdims=False)
-    return model.lm_head(last).astype(jnp.float32)
+def _config_of(model: Any) -> Config:
+    if isinstance(model, Generative):
+        return model._generation_config()
+    return Config(dict(getattr(model, "generation_config", {})), SOURCE)
 
 
-_next_logits = Jit(_feed, name="GPT2.generate", warn_after=None)
-
-
-def _rounded(length: int, least: int, most: int) -> int:
-    return min(max(1 << (length - 1).bit_length(), least), most)
-
-
-def _checked_prompts(model: Any, ids: Any, new_tokens: int) -> np.ndarray:
-    if isinstance(ids, str):
-        raise TypeError("Expected token ids; got text. Encode it with the model's tokenizer.")
-    try:
-        prompts = np.atleast_2d(ids)
-    except ValueError:
-        raise ValueError("Expected prompts of one length; continue others one by one.") from None
-    if prompts.ndim != 2 or prompts.size == 0:
-        raise ValueError(f"Expected ids of shape (N, T) or (T,), not empty; got {np.shape(ids)}.")
-    if not np.issubdtype(prompts.dtype, np.integer):
-        raise TypeError(f"Expected integer token ids; got {prompts.dtype}.")
-    vocab = model.wte.weight.shape[0]
-    if (outside := prompts[(prompts < 0) | (prompts >= vocab)]).size:
-        raise ValueError(f"Expected token ids from 0 to {vocab - 1}; got {outside[0]}.")
-    if new_tokens < 0:
-        raise ValueError(f"Expected a max_new_tokens of 0 or more; got {new_tokens}.")
-    if prompts.shape[1] + new_tokens > model.context:
-        raise ValueError(
-            f"A prompt of {prompts.shape[1]} tokens and {new_tokens} new ones exceed the model's "
-            f"context of {model.context}. Shorten the prompt, or lower max_new_tokens."
+def _check_is_decoder(model: Any) -> None:
+    name = type(model).__name__
+    if isinstance(model, Generative):
+        if model._head_kind != "language":
+            raise TypeError(f"fl.generate needs a language-model head, and this {name} has none.")
+    elif not all(callable(getattr(model, m, None)) for m in ("new_caches", "next_logits")):
+        raise TypeError(
+            "fl.generate needs a model with the methods new_caches(batch, capacity) and "
+            f"next_logits(ids, caches, mask, positions); got a {name}."
         )
-    return prompts.astype(np.int32)
+
+
+def _unpadded(prompts: Any) -> list[Any]:
+    if isinstance(prompts, str):
+        raise TypeError("Expected token ids; got text. Pass model.preprocess([text]).")
+    if not isinstance(prompts, Mapping):
+        return list(np.asarray(prompts) if hasattr(prompts, "shape") else prompts)
+    if set(prompts) - {"mask"} not in ({"ids"}, {"inputs"}):
+        raise ValueError(f"Expected ids or inputs, and perhaps a mask; got {list(prompts)}.")
+    rows = _unpadded(prompts["ids" if "ids" in prompts else "inputs"])
+    if prompts.get("mask") is None:
+        return rows
+    return [np.asarray(rows[i])[real] for i, real in enumerate(_real(prompts["mask"], rows))]
+
+
+def _real(mask: Any, rows: Sequence[Any]) -> np.ndarray:
+    if np.shape(mask) != np.shape(rows):
+        raise ValueError(f"Expected a mask of shape {np.shape(rows)}; got {np.shape(mask)}.")
+    return np.asarray(mask) != 0

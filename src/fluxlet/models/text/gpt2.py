@@ -1,18 +1,24 @@
 """GPT-2, with the attribute names and arithmetic of Hugging Face's."""
 
+import dataclasses
+import operator
+import warnings
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import jax
+import numpy as np
 
 from fluxlet import nn, ops
 from fluxlet.core import Module
 from fluxlet.io.atomic_write import FilePath
 from fluxlet.models.config import Config
+from fluxlet.models.hub import CONFIG, Files, Settings
 from fluxlet.models.loading import load_as
 from fluxlet.models.pretrained import Head, Place, blank
 from fluxlet.models.text import generation
 from fluxlet.models.text.decoder import Caches, Decoder, decoder_head
+from fluxlet.models.text.generation_settings import check_is_implemented, fixed_rules
 from fluxlet.models.text.padding import checked_batch, positions_of
 
 _INIT = nn.init.normal(std=0.02)
@@ -134,7 +140,6 @@ class GPT2(Decoder):
     @classmethod
     def _from_config(cls, config: Config, head: Head) -> Self:
         depth, size = config.depth("n_layer", 12, "h"), config.size("n_embd", 768)
-        ends = config.settings.get("eos_token_id", 50256)
         model = cls(
             config.size("vocab_size", 50257),
             config.size("n_positions", 1024),
@@ -145,7 +150,7 @@ class GPT2(Decoder):
             activation=config.activation("activation_function", "gelu_new"),
             dropout=[config.rate(f"{part}_pdrop", 0.1) for part in ("embd", "attn", "resid")],
             eps=config.number("layer_norm_epsilon", 1e-5),
-            end_token=ends[0] if isinstance(ends, list) and ends else ends,
+            end_token=_first_end_token(config.settings),
             init=blank,
         )
         model.lm_head = decoder_head(config, head, model.wte, tied=True)
@@ -210,6 +215,9 @@ class GPT2(Decoder):
     ) -> jax.Array:
         """The prompts, `(N, T)` or one of `(T,)`, each followed by its continuation.
 
+        These arguments are never taken from `generation_config`, as those of `fl.generate` are.
+        Its end tokens, repetition penalty and suppressed tokens apply.
+
         Args:
             ids: Prompts of one length, without padding.
             max_new_tokens: With the prompt's length, at most the context.
@@ -217,12 +225,54 @@ class GPT2(Decoder):
                 `softmax(logits / temperature)`, repeatably after `fl.seed`.
             top_k: Draws only from this many of the likeliest tokens.
             top_p: Draws only from the fewest likeliest tokens with this much probability.
-            stop_at_end: A row that has produced `end_token` repeats it, and generation stops
+            stop_at_end: A row that has produced an end token repeats it, and generation stops
                 when all rows have.
         """
-        choose = generation.chooser(temperature, top_k, top_p)
-        end_token = self.end_token if stop_at_end else None
-        return generation.generate(self, ids, max_new_tokens, choose, end_token)
+        config = self._generation_config()
+        rules = dataclasses.replace(
+            fixed_rules(config, end_tokens=None if stop_at_end else ()),
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+        )
+        try:
+            check_is_implemented(config, sampling=temperature > 0)
+        except ValueError as error:  # This method has always run for such a model.
+            warnings.warn(f"GPT2.generate ignores a setting. {error}", stacklevel=2)
+        prompts = _of_one_length(ids)
+        replies = generation.replies(self, prompts, operator.index(max_new_tokens), rules)
+        longest = max(map(len, replies))
+        filled = np.array([reply + reply[-1:] * (longest - len(reply)) for reply in replies], int)
+        result = np.concatenate([prompts, filled], 1, dtype=np.int32, casting="unsafe")
+        return jax.device_put(result if np.ndim(ids) == 2 else result[0])
+
+    def _generation_settings(self) -> Settings:
+        settings = super()._generation_settings()
+        as_loaded = self._files and self.end_token == self._files.derived(_loaded_end_token)
+        own = {"eos_token_id": self.end_token}
+        return own | settings if as_loaded else settings | own
+
+
+def _first_end_token(settings: Settings) -> int | None:
+    ends = settings.get("eos_token_id", 50256)
+    return next(iter(ends), None) if isinstance(ends, list) else ends
+
+
+def _loaded_end_token(files: Files) -> int | None:
+    return _first_end_token(files.settings(CONFIG))
+
+
+def _of_one_length(ids: Any) -> np.ndarray:
+    generation.check_is_eager(ids)
+    if isinstance(ids, str):
+        raise TypeError("Expected token ids; got text. Encode it with the model's tokenizer.")
+    try:
+        prompts = np.atleast_2d(ids)
+    except ValueError:
+        raise ValueError("Expected prompts of one length; fl.generate takes any.") from None
+    if prompts.ndim != 2 or prompts.size == 0:
+        raise ValueError(f"Expected ids of shape (N, T) or (T,), not empty; got {np.shape(ids)}.")
+    return prompts
 
 
 def gpt2(name: FilePath) -> GPT2:

@@ -1,41 +1,118 @@
-"""Choosing the next token from a language model's logits."""
+"""Choosing the next token from a language model's logits, on the device that has them."""
 
+import dataclasses
 import math
 import numbers
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fluxlet.core import next_key
+
+NO_TOKEN = -1
+"""What is chosen from logits that are not finite."""
+
 _SIGN = np.uint32(1 << 31)
 
 
-def check_sampling(temperature: float, top_k: int | None, top_p: float | None) -> None:
-    if not 0 <= temperature < math.inf:
-        raise ValueError(f"Expected a finite temperature of 0 or more; got {temperature}.")
-    if top_k is not None and not isinstance(top_k, numbers.Integral):
-        raise TypeError(f"Expected an integer top_k, or None; got {top_k!r}.")
-    if top_k is not None and top_k < 1:
-        raise ValueError(f"Expected a top_k of 1 or more, or None for every token; got {top_k}.")
-    if top_p is not None and not 0 < top_p <= 1:
-        raise ValueError(f"Expected a top_p in (0, 1], or None for every token; got {top_p}.")
+class _Draw(NamedTuple):
+    """The numbers are traced, so that a new value compiles nothing."""
+
+    key: jax.Array
+    temperature: np.float32
+    top_k: np.float32 | None
+    top_p: np.float32 | None
+    min_p: np.float32 | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Rules:
+    """How tokens are chosen, and which end a row. The defaults take the likeliest, for ever."""
+
+    temperature: float = 0
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float = 1
+    end_tokens: tuple[int, ...] = ()
+    min_new_tokens: int = 0
+    suppressed: tuple[int, ...] = ()
+    suppressed_first: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.temperature < math.inf:
+            raise ValueError(f"Expected a finite temperature of 0 or more; got {self.temperature}.")
+        if not isinstance(self.top_k, numbers.Integral | None):
+            raise TypeError(f"Expected an integer top_k; got {self.top_k!r}.")
+        if self.top_k is not None and self.top_k < 1:
+            raise ValueError(f"Expected a top_k of 1 or more; got {self.top_k}.")
+        for name, share in (("top_p", self.top_p), ("min_p", self.min_p)):
+            if share is not None and not 0 < share <= 1:
+                raise ValueError(f"Expected a {name} in (0, 1]; got {share}.")
+        if not 0 < self.repetition_penalty < math.inf:
+            raise ValueError(
+                f"Expected a positive repetition_penalty, 1 for none; got {self.repetition_penalty}."
+            )
+
+    def choose(self, logits: jax.Array, history: np.ndarray, step: int) -> np.ndarray:
+        """A token for each row of `logits`, after those in `history`, of which `step` are new."""
+        penalty = None
+        if self.repetition_penalty != 1:
+            penalty = history, np.float32(self.repetition_penalty)
+        banned = self._banned(logits.shape[-1], step)
+        return np.asarray(_choose(logits, penalty, banned, self._draw()))
+
+    def _banned(self, vocab: int, step: int) -> np.ndarray | None:
+        tokens = self.suppressed + self.suppressed_first * (step == 0)
+        tokens += self.end_tokens * (step < self.min_new_tokens)
+        return np.isin(np.arange(vocab), tokens) if tokens else None
+
+    def _draw(self) -> _Draw | None:
+        if self.temperature == 0:
+            return None
+        limits = self.top_k, None if self.top_p == 1 else self.top_p, self.min_p
+        top_k, top_p, min_p = (None if x is None else np.float32(x) for x in limits)
+        return _Draw(next_key(), np.float32(self.temperature), top_k, top_p, min_p)
 
 
 @jax.jit
-def sample(logits: jax.Array, key: jax.Array, temperature: Any, top_k: Any, top_p: Any) -> Any:
-    """A token for each row of `logits`. As in transformers, `top_p` acts on what `top_k` leaves."""
-    logits = logits.astype(jnp.float32)
+def _choose(
+    logits: jax.Array,
+    penalty: tuple[jax.Array, jax.Array] | None,
+    banned: jax.Array | None,
+    draw: _Draw | None,
+) -> jax.Array:
+    # Minus infinity is how a model rules a token out, so it is wrong only in a whole row.
+    is_sound = (logits < jnp.inf).all(-1)
+    if penalty is not None:
+        logits = _penalised(logits, *penalty)
+    if banned is not None:
+        logits = jnp.where(banned[None], -jnp.inf, logits)
+    tokens = logits.argmax(-1) if draw is None else _drawn(logits, draw)
+    return jnp.where(is_sound & (logits > -jnp.inf).any(-1), tokens, NO_TOKEN)
+
+
+def _penalised(logits: jax.Array, history: jax.Array, penalty: jax.Array) -> jax.Array:
+    seen = jnp.zeros(logits.shape, bool).at[jnp.arange(len(logits))[:, None], history].set(True)
+    return jnp.where(seen, jnp.where(logits < 0, logits * penalty, logits / penalty), logits)
+
+
+def _drawn(logits: jax.Array, draw: _Draw) -> jax.Array:
+    """As in transformers, each limit acts on what the one before it leaves."""
     gaps = logits - logits.max(-1, keepdims=True)
-    logits = jnp.where(gaps == 0, 0, gaps / temperature)
-    if top_k is not None:
-        logits = _keep_largest(logits, jnp.ones_like(logits), top_k)
-    if top_p is not None:
-        logits = _keep_largest(logits, jax.nn.softmax(logits), top_p)
-    return jax.random.categorical(key, logits)
+    logits = jnp.where(gaps == 0, 0, gaps / draw.temperature)
+    if draw.top_k is not None:
+        logits = _keep_largest(logits, jnp.ones_like(logits), draw.top_k)
+    if draw.top_p is not None:
+        logits = _keep_largest(logits, jax.nn.softmax(logits), draw.top_p)
+    if draw.min_p is not None:
+        logits = jnp.where(logits < jnp.log(draw.min_p), -jnp.inf, logits)
+    return jax.random.categorical(draw.key, logits)
 
 
-def _keep_largest(logits: jax.Array, weights: jax.Array, total: Any) -> jax.Array:
+def _keep_largest(logits: jax.Array, weights: jax.Array, total: np.float32) -> jax.Array:
     """Masks all but the fewest largest logits whose `weights` reach `total`. Equals stay together.
 
     Finding the threshold bit by bit is quicker than a sort, and `total` need not be a constant.
