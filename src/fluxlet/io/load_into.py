@@ -5,7 +5,7 @@ whose values need checking are read twice instead.
 """
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -45,12 +45,14 @@ def prepare_fill(
     origin: str,
     ties: Mapping[str, Tie] | None = None,
     verify: Callable[[], None] = lambda: None,
+    left_out: Collection[str] = (),
 ) -> Callable[[], None]:
     """Checks that `sources` fit `tree`, and returns the function that puts them in.
 
-    `verify` runs once the names and shapes have passed, before any values are looked at.
+    `verify` runs once the names and shapes have passed, before any values are looked at. The
+    handles at the paths `left_out` need no source.
     """
-    offers, misfits = _match(tree, sources, ties or {})
+    offers, misfits = _match(tree, sources, ties or {}, left_out)
     if misfits and strict:
         raise ValueError(f"Cannot load {origin}: it does not match the model.\n{misfits}")
     verify()
@@ -68,7 +70,7 @@ def prepare_fill(
 
 
 def _match(
-    tree: Any, sources: Mapping[str, Source], ties: Mapping[str, Tie]
+    tree: Any, sources: Mapping[str, Source], ties: Mapping[str, Tie], left_out: Collection[str]
 ) -> tuple[dict[Handle, list[_Offer]], str]:
     """The different arrays on offer for each handle, and a line for each name that does not fit."""
     names = Names(tree)
@@ -78,6 +80,10 @@ def _match(
         for name, (stored, turned) in behind.items()
     }
     match, offers = match_state(tree, outlines), {}
+    kept = {handle.base for handle in map(names.find, left_out) if handle is not None}
+    match.missing = [path for path in match.missing if names.handles[path].base not in kept]
+    for handle in kept & match.found.keys():
+        match.mismatched[match.found.pop(handle)[0][0]] = "tied to a Param that the file leaves out"
     for handle, holders in match.found.items():
         distinct: dict[Tie, _Offer] = {}
         for name, holder in holders:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from fluxlet.core import Buffer, Handle, assign, atomic, flags, load_flags, peek
+from fluxlet.core import Buffer, Handle, Names, as_array, assign, atomic, flags, load_flags, peek
 from fluxlet.core.arrays import is_array
 from fluxlet.core.handles.random import PROCESS_STREAM
 from fluxlet.io.atomic_write import FilePath
@@ -31,7 +31,12 @@ def full_path(path: FilePath) -> str:
 def save_trainer(path: FilePath, step: Step, progress: Record) -> None:
     """Write the model, the optimiser and the state of `step` to `path`, with `progress`."""
     arrays: dict[str, Any] = _buffers(step)
-    states = [[name, _encoded(state, arrays, name)] for name, state in progress["callbacks"]]
+    left_out = step.base.left_out(step.model) if step.base else {}
+    # A callback that keeps the model's state holds these very arrays.
+    frozen = {id(peek(h)): path for path, h in left_out.items() if h is h.base}
+    states = [
+        [name, _encoded(state, arrays, name, frozen)] for name, state in progress["callbacks"]
+    ]
     record = {
         "steps": step.guard.counts().steps,
         "flags": flags(step.model),
@@ -41,7 +46,9 @@ def save_trainer(path: FilePath, step: Step, progress: Record) -> None:
         "callbacks": states,
     }
     collective = step.strategy.spans_processes
-    write_checkpoint(path, step.model, arrays=arrays, record=record, collective=collective)
+    write_checkpoint(
+        path, step.model, arrays=arrays, record=record, collective=collective, without=left_out
+    )
 
 
 def steps_in(path: FilePath) -> int:
@@ -57,7 +64,8 @@ def load_trainer(path: FilePath, step: Step, parse: Callable[[Record], T]) -> T:
         fill_model = file.prepare(step.model)
         with _naming(path):
             optimizer = _prepare_optimizer(step, file)
-            states = [(name, _decoded(state, file)) for name, state in record["callbacks"]]
+            names = Names(step.model)
+            states = [(name, _decoded(state, file, names)) for name, state in record["callbacks"]]
             progress = parse(record | {"callbacks": states})
         with atomic():
             step.forget_count()
@@ -76,7 +84,7 @@ def check_replaceable(path: FilePath, step: Step) -> None:
     """Raise unless the file at `path` is an earlier state of the run that `step` belongs to."""
     try:
         with open_checkpoint(path) as file:
-            file.prepare(step.model)
+            file.prepare(step.model, any_base=True)
             with _naming(path):
                 _prepare_optimizer(step, file)
             # A run keeps the seed of its random stream for life, and a load takes it over.
@@ -145,16 +153,18 @@ def _check_arrays(
         raise ValueError("; ".join(faults))
 
 
-def _encoded(value: Any, arrays: dict[str, Any], owner: str) -> Any:
-    """A callback's state as JSON. Its arrays are added to `arrays`."""
+def _encoded(value: Any, arrays: dict[str, Any], owner: str, frozen: Mapping[int, str]) -> Any:
+    """A callback's state as JSON. Its arrays go to `arrays`, unless `frozen` has their ids."""
+    if id(value) in frozen:
+        return {"frozen": frozen[id(value)]}
     if isinstance(value, Handle | np.generic) or is_array(value):
         name = f"{_CALLBACKS}{len(arrays)}"
         arrays[name] = value.value if isinstance(value, Handle) else value[...]
         return {"array": name}
     if isinstance(value, Mapping):
-        return {"dict": [_encoded(list(pair), arrays, owner) for pair in value.items()]}
+        return {"dict": [_encoded(list(pair), arrays, owner, frozen) for pair in value.items()]}
     if isinstance(value, list | tuple):
-        parts = [_encoded(part, arrays, owner) for part in value]
+        parts = [_encoded(part, arrays, owner, frozen) for part in value]
         return parts if isinstance(value, list) else {"tuple": parts}
     if not isinstance(value, str | int | float | None):
         raise TypeError(
@@ -164,12 +174,14 @@ def _encoded(value: Any, arrays: dict[str, Any], owner: str) -> Any:
     return value
 
 
-def _decoded(value: Any, file: Any) -> Any:
+def _decoded(value: Any, file: Any, names: Names) -> Any:
     if isinstance(value, list):
-        return [_decoded(part, file) for part in value]
+        return [_decoded(part, file, names) for part in value]
     if not isinstance(value, dict):
         return value
     ((kind, content),) = value.items()
+    if kind == "frozen":
+        return as_array(names.find(content))
     if kind == "array":
         return file.read(content)
-    return (dict if kind == "dict" else tuple)(_decoded(content, file))
+    return (dict if kind == "dict" else tuple)(_decoded(content, file, names))

@@ -27,6 +27,7 @@ from fluxlet.optim.engine.pipeline import Gradients
 from fluxlet.optim.engine.state import place_beside, working_dtype
 from fluxlet.optim.optimizer import pipeline_of
 from fluxlet.train.batch_arguments import Arguments, batch_size, map_arrays
+from fluxlet.train.frozen_base import FrozenBase
 from fluxlet.train.loss_function import Reported, as_reported, call_loss
 from fluxlet.train.loss_scale import LossScale
 from fluxlet.train.means import Outcome
@@ -48,6 +49,9 @@ def compute_dtype(precision: Any) -> Any:
 
 class Step:
     """`train` and `evaluate`, each a compiled function from a batch to its `Outcome`."""
+
+    base: FrozenBase | None = None
+    """What checkpoints leave out, if anything."""
 
     def __init__(
         self, model: Any, loss: Callable, optimizer: Optimizer, dtype: Any, strategy: Strategy

@@ -15,6 +15,7 @@ from fluxlet.train.batch_arguments import check_loader
 from fluxlet.train.callbacks import Callback
 from fluxlet.train.fit import Fit
 from fluxlet.train.fit_arguments import FitArguments
+from fluxlet.train.frozen_base import FrozenBase, checked_save
 from fluxlet.train.history import History
 from fluxlet.train.means import Means
 from fluxlet.train.parallel.mesh import new_strategy
@@ -34,6 +35,7 @@ class Trainer:
         precision: `"bf16"` or `"f16"` computes in half precision, on float32 weights and moments.
         devices: A list of JAX devices, or `"all"`, to split each batch over.
         shard: `"params"` also splits the weights and the optimiser's state over `devices`.
+        save: `"trainable"` leaves frozen Params out of checkpoints, unless they have changed.
 
     ```pycon
     >>> x = np.linspace(-1, 1, 64, dtype=np.float32)[:, None]
@@ -56,13 +58,16 @@ class Trainer:
         precision: str | None = None,
         devices: Sequence[jax.Device] | str | None = None,
         shard: str = "data",
+        save: str = "all",
     ) -> None:
         if not callable(loss):
             raise TypeError(f"loss must be a function of (model, *batch), got {loss!r}")
         checked_rule(rule, "the Trainer's third argument")
         dtype, strategy = compute_dtype(precision), new_strategy(devices, shard)
+        base = FrozenBase(model) if checked_save(save) else None
         strategy.place(model)
         self._step = Step(model, loss, Optimizer(rule, model), dtype, strategy)
+        self._step.base = base
         self._resumer = Resumer(self._step)
         self._fit: Fit | None = None
 

@@ -74,7 +74,7 @@ def test_bytes_after_the_last_array_are_refused(path, refuse):
 @pytest.mark.parametrize(
     ("name", "changes", "cause"),
     [
-        ("__metadata__", {"fluxlet.version": "2"}, "newer format version 2.*upgrade"),
+        ("__metadata__", {"fluxlet.version": "3"}, "newer format version 3.*upgrade"),
         ("__metadata__", {"fluxlet.ties": "{}"}, "header fails its checksum"),
         ("encoder.weight", {"dtype": "I32"}, "header fails its checksum"),
         ("encoder.weight", {"shape": [2**40, 2**40]}, "header is damaged"),

@@ -5,20 +5,21 @@ import functools
 import os
 import warnings
 import zlib
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import jax
 import numpy as np
 
-from fluxlet.core import Names, untrained
+from fluxlet.core import Names, Param, untrained
 from fluxlet.core.arrays import is_array
 from fluxlet.core.handles.locking import LOCK
 from fluxlet.core.model.params import under_modules
 from fluxlet.core.transforms.untrained_check import BARE_ARRAY
 from fluxlet.io.atomic_write import FilePath, replacing
 from fluxlet.io.checkpoint.manifest import Manifest, decode_manifest, encode_manifest
+from fluxlet.io.fingerprints import differences, fingerprint, frozen_params
 from fluxlet.io.host_arrays import placed_like, spans_processes, storable, to_host
 from fluxlet.io.load_into import Source, prepare_fill
 from fluxlet.io.safetensors.diagnosis import METADATA
@@ -37,6 +38,7 @@ from fluxlet.tree import walk
 Tree = TypeVar("Tree")
 
 TRAINER_PREFIX = "trainer/"
+_DIFFERENCES_SHOWN = 5
 
 _FROM_TORCH = (
     "PyTorch wrote this file, and fl.load does not transpose its weights. Use "
@@ -45,11 +47,13 @@ _FROM_TORCH = (
 _ALREADY_TURNED = "If they are in Fluxlet's layout already, use fl.load_state in the same way."
 
 
-def save(path: FilePath, tree: Any) -> None:
+def save(path: FilePath, tree: Any, *, only: Literal["trainable"] | None = None) -> None:
     """Writes the Params, Buffers and random state of `tree` to one safetensors file, by path.
 
     The file is replaced only once the new one is wholly on disk, so a crash or a full disk leaves
     the earlier one. Missing folders are made. A tie is stored once, and every bit is kept.
+
+    `only="trainable"` leaves out the frozen Params, and notes their checksums for `load` to compare.
 
     Examples:
         >>> model = nn.Dense(3, 2)
@@ -58,7 +62,8 @@ def save(path: FilePath, tree: Any) -> None:
         >>> np.array_equal(twin.weight.value, model.weight.value)
         True
     """
-    write_checkpoint(_checked_path(path, "save"), tree)
+    path = _checked_path(path, "save")
+    write_checkpoint(path, tree, without=() if only is None else _frozen_paths(tree, only))
     if left_out := _left_out(tree):
         warnings.warn(f"Not saved in {path}:{left_out}", stacklevel=2)
 
@@ -69,6 +74,8 @@ def load(path: FilePath, tree: Tree, strict: bool = True) -> Tree:
     The arrays keep the tree's dtypes and devices. The file may be a Trainer's, or another writer's.
     Everything is checked first, so that on an error `tree` is unchanged. With `strict=False`, names
     that are missing, extra or of another shape are skipped, and listed in a warning.
+
+    If the file leaves out frozen Params, `tree` must have those very weights already.
     """
     with open_checkpoint(_checked_path(path, "load")) as file:
         try:
@@ -90,20 +97,25 @@ def write_checkpoint(
     arrays: Mapping[str, Any] | None = None,
     record: Any = None,
     collective: bool = False,
+    without: Collection[str] = (),
 ) -> None:
     """Saves `model` with a Trainer's `arrays` and JSON `record`, one array at a time.
 
     A `collective` save is called by every process and written by the first; it returns in all of
-    them or raises in all. A save is collective anyway if an array is split across processes.
+    them or raises in all. A save is collective anyway if an array is split across processes. Of
+    the Params at the paths `without`, only fingerprints are saved.
     """
     names = Names(model)
     _check_names(names, for_trainer=bool(arrays) or record is not None)
-    held = names.handles | {TRAINER_PREFIX + name: a for name, a in (arrays or {}).items()}
+    held = {path: handle for path, handle in names.handles.items() if path not in without}
+    held |= {TRAINER_PREFIX + name: a for name, a in (arrays or {}).items()}
     with LOCK:
+        left_out = {path: fingerprint(names.handles[path]) for path in without}
         entries = {name: _entry(name, storable(array)) for name, array in held.items()}
-        collective = collective or any(spans_processes(storable(array)) for array in held.values())
+        everything = (*held.values(), *names.handles.values())
+        collective = collective or any(spans_processes(storable(array)) for array in everything)
     record = {} if arrays and record is None else record
-    manifest = Manifest(ties_of(model, names), dict.fromkeys(entries, 0), record)
+    manifest = Manifest(ties_of(model, names), dict.fromkeys(entries, 0), record, left_out)
     with closing(_contents(held, entries)) as contents:
         write = functools.partial(_write, path, entries, manifest, contents)
         if collective and jax.process_count() > 1:
@@ -131,14 +143,23 @@ class Checkpoint:
         """Whether the file says that PyTorch wrote it, and is not one of ours repacked."""
         return self._container.metadata.get("format") == "pt" and not self._manifest.checksums
 
-    def prepare(self, model: Any, *, strict: bool = True) -> Callable[[], None]:
-        """Checks `model` against the file, and the whole file. Calling the result fills `model`."""
+    def prepare(
+        self, model: Any, *, strict: bool = True, any_base: bool = False
+    ) -> Callable[[], None]:
+        """Checks `model` against the file, and the whole file. Calling the result fills `model`.
+
+        With `any_base`, the Params that the file leaves out may have any values.
+        """
         sources = {
             name: Source(entry.shape, entry.dtype, functools.partial(self._container.read, name))
             for name, entry in self._model.items()
         }
         options: dict[str, Any] = {"ties": self._manifest.ties, "verify": self._verify}
-        return prepare_fill(model, sources, strict=strict, origin=self._container.path, **options)
+        options["left_out"] = self._manifest.left_out
+        fill = prepare_fill(model, sources, strict=strict, origin=self._container.path, **options)
+        if not any_base and (lines := list(differences(Names(model), self._manifest.left_out))):
+            self._report_other_base(lines, strict)
+        return fill
 
     def read(self, name: str, like: Any = None) -> Any:
         """One of `arrays`: in NumPy, or with the dtype and on the devices of the array `like`."""
@@ -151,6 +172,18 @@ class Checkpoint:
         return {
             name: view for name, view in self._container.mapped().items() if name in self._model
         }
+
+    def _report_other_base(self, lines: list[str], strict: bool) -> None:
+        fault = (
+            f"it leaves out frozen weights, and the model differs in {len(lines)} of them:"
+            + "".join(f"\n  {line}" for line in lines[:_DIFFERENCES_SHOWN])
+        )
+        if strict:
+            raise ValueError(
+                f"Cannot load {self._container.path}: {fault}\nGive the model the weights that it "
+                "had then, in that precision. fl.load(..., strict=False) loads over any others."
+            )
+        warnings.warn(f"Loading {self._container.path}: {fault}", stacklevel=4)
 
     def _verify(self) -> None:
         for name, recorded in self._manifest.checksums.items():
@@ -177,6 +210,18 @@ def _checked_path(path: Any, action: str) -> FilePath:
             f"Expected a path first, as in fl.{action}(path, model); got {type(path).__name__}."
         )
     return path
+
+
+def _frozen_paths(tree: Any, only: object) -> Collection[str]:
+    if not isinstance(only, str) or only != "trainable":
+        raise ValueError(f'Expected only to be "trainable" or None; got {only!r}.')
+    names = Names(tree)
+    frozen = frozen_params(names)
+    if frozen and len(frozen) == sum(isinstance(h, Param) for h in names.handles.values()):
+        raise ValueError(
+            'Every Param is frozen, so no weight would be saved; drop only="trainable".'
+        )
+    return frozen
 
 
 def _left_out(tree: Any) -> str:

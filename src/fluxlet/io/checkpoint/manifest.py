@@ -6,15 +6,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from fluxlet.io.fingerprints import Fingerprint
 from fluxlet.io.safetensors.file import CODES, Container, Entry
 from fluxlet.io.ties import Tie
 
-VERSION = 1
+VERSION = 2
+"""It adds the Params that are left out. A file with none is written as version 1."""
 
 _PREFIX = "fluxlet."
 _VERSION = "fluxlet.version"
 _TIES = "fluxlet.ties"
 _CHECKSUMS = "fluxlet.checksums"
+_LEFT_OUT = "fluxlet.left_out"
 _RECORD = "fluxlet.trainer"
 _HEADER_CHECKSUM = "fluxlet.header_checksum"
 
@@ -26,15 +29,19 @@ class Manifest:
     ties: dict[str, Tie] = field(default_factory=dict)
     checksums: dict[str, int] = field(default_factory=dict)
     record: Any = None
+    left_out: dict[str, Fingerprint] = field(default_factory=dict)
 
 
 def encode_manifest(manifest: Manifest, entries: Mapping[str, Entry]) -> dict[str, str]:
     """The metadata. Its length does not depend on the checksums, so they can be filled in last."""
     metadata = {
-        _VERSION: str(VERSION),
+        _VERSION: str(VERSION if manifest.left_out else 1),
         _TIES: _compact({name: tie._asdict() for name, tie in manifest.ties.items()}),
         _CHECKSUMS: _compact({name: f"{crc:08x}" for name, crc in manifest.checksums.items()}),
     }
+    if manifest.left_out:
+        prints = {name: [shape, f"{crc:08x}"] for name, (shape, crc) in manifest.left_out.items()}
+        metadata[_LEFT_OUT] = _compact(prints)
     if manifest.record is not None:
         metadata[_RECORD] = _compact(manifest.record)
     return metadata | {_HEADER_CHECKSUM: _header_checksum(entries, metadata)}
@@ -57,10 +64,12 @@ def decode_manifest(container: Container) -> Manifest:
             f"Cannot load {container.path}: its header fails its checksum, so it is damaged or "
             "has been edited"
         )
+    left_out = json.loads(metadata.get(_LEFT_OUT, "{}"))
     return Manifest(
         {name: Tie(**tie) for name, tie in json.loads(metadata[_TIES]).items()},
         {name: int(crc, 16) for name, crc in json.loads(metadata[_CHECKSUMS]).items()},
         json.loads(metadata.get(_RECORD, "null")),
+        {name: Fingerprint(tuple(shape), int(crc, 16)) for name, (shape, crc) in left_out.items()},
     )
 
 
