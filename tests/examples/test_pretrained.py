@@ -1,7 +1,3 @@
-import runpy
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
@@ -9,18 +5,6 @@ from safetensors.numpy import load_file
 import fluxlet as fl
 from tests.models.folders import save_gpt2, save_resnet
 from tests.oracle import normal
-
-EXAMPLES = Path(__file__).parents[2] / "examples"
-
-
-@pytest.fixture
-def run(monkeypatch, capsys):
-    def run(name, *arguments):
-        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
-        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
-        return capsys.readouterr().out
-
-    return run
 
 
 def test_gpt2_prints_the_prompt_and_its_continuation(tmp_path, run):
