@@ -3,11 +3,11 @@
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from fluxlet.core import Buffer, Handle, Names, as_array, assign, atomic, flags, load_flags, peek
+from fluxlet.core import Buffer, Handle, Names, assign, atomic, flags, load_flags, peek
 from fluxlet.core.arrays import is_array
 from fluxlet.core.handles.random import PROCESS_STREAM
 from fluxlet.io.atomic_write import FilePath
@@ -181,7 +181,7 @@ def _decoded(value: Any, file: Any, names: Names) -> Any:
         return value
     ((kind, content),) = value.items()
     if kind == "frozen":
-        return as_array(names.find(content))
+        return cast(Handle, names.find(content)).value  # The load has checked that it is there.
     if kind == "array":
         return file.read(content)
     return (dict if kind == "dict" else tuple)(_decoded(content, file, names))

@@ -10,7 +10,8 @@ class FrozenBase:
 
     def __init__(self, model: Tree) -> None:
         handles = Names(model).handles.values()
-        self._at_first = {h: fingerprint(h) for h in handles if isinstance(h, Param)}
+        params: list[Handle] = [handle for handle in handles if isinstance(handle, Param)]
+        self._at_first = {param: fingerprint(param) for param in params}
 
     def left_out(self, model: Tree) -> dict[str, Handle]:
         """Those that are frozen, by path. One that has changed is kept: no rerun would have it."""

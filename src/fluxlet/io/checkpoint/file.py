@@ -53,7 +53,7 @@ def save(path: FilePath, tree: Any, *, only: Literal["trainable"] | None = None)
     The file is replaced only once the new one is wholly on disk, so a crash or a full disk leaves
     the earlier one. Missing folders are made. A tie is stored once, and every bit is kept.
 
-    `only="trainable"` leaves out the frozen Params, and notes their checksums for `load` to compare.
+    `only="trainable"` leaves out the frozen Params, with checksums for `load` to compare.
 
     Examples:
         >>> model = nn.Dense(3, 2)
