@@ -62,6 +62,13 @@ def save_llama(folder, class_name="LlamaForCausalLM", **settings):
     return save_random(folder, class_name, **sizes | heads | {"eos_token_id": None} | settings)
 
 
+def save_bert(folder, class_name="BertModel", **settings):
+    sizes = {"vocab_size": 40, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    hidden = "hidden_dim" if class_name.startswith("Distil") else "intermediate_size"
+    sizes |= {hidden: 24, "max_position_embeddings": 20}
+    return save_random(folder, class_name, **sizes | settings)
+
+
 def edit_config(folder, **changes):
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))

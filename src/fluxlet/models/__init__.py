@@ -2,6 +2,7 @@
 
 from fluxlet.models.loading import load
 from fluxlet.models.saving import save
+from fluxlet.models.text import bert as _bert  # noqa: F401
 from fluxlet.models.text import llama as _llama  # noqa: F401  # Importing registers it.
 from fluxlet.models.text.gpt2 import GPT2, gpt2
 from fluxlet.models.vision.resnet import ResNet, resnet

@@ -59,6 +59,11 @@ class Config:
             if self.settings.get(key, value) != value:
                 self.refuse(key, f"{key}={value!r}, which is all that Fluxlet builds")
 
+    def rename(self, **keys: str) -> None:
+        """Moves settings that are given under an alias to their usual keys."""
+        for alias in keys.keys() & self.settings.keys():
+            self.settings[keys[alias]] = self.settings.pop(alias)
+
     def integer(self, key: str, default: int | None) -> int:
         value = self.settings.get(key, default)
         if type(value) is not int or value < 1:

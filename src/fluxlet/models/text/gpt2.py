@@ -134,8 +134,7 @@ class GPT2(Decoder):
     def _review(cls, config: Config) -> None:
         super()._review(config)
         config.require(scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False)
-        for alias in _ALIASES.keys() & config.settings.keys():
-            config.settings[_ALIASES[alias]] = config.settings.pop(alias)
+        config.rename(**_ALIASES)
 
     @classmethod
     def _from_config(cls, config: Config, head: Head) -> Self:
