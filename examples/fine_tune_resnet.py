@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 import fluxlet as fl
-from fluxlet import data, losses, nn, optim
+from fluxlet import data, losses, optim
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument(
@@ -17,6 +17,7 @@ parser.add_argument("--images", type=int, default=10_000, help="how many to trai
 parser.add_argument("--size", type=int, default=96, help="the size that images are enlarged to")
 parser.add_argument("--epochs", type=int, default=2)
 parser.add_argument("--output", default="fashion_resnet.safetensors")
+parser.add_argument("--folder", help="also writes the model here, for fl.models.load")
 options = parser.parse_args()
 
 # ImageNet's, by which the pretrained network's inputs were normalised.
@@ -31,9 +32,9 @@ def loss(model, grey, labels):
 
 
 fl.seed(0)
-model = fl.models.resnet(options.model)
+model = fl.models.load(options.model, classes=10)
 fl.freeze(model)  # No backward pass through it, and its BatchNorm statistics hold.
-model.fc = nn.Dense(model.fc.in_features, 10)
+fl.unfreeze(model.fc if isinstance(model, fl.models.ResNet) else model.head)
 
 train, test = (
     (x[: options.images], y[: options.images]) for x, y in data.fashion_mnist(options.data)
@@ -42,3 +43,5 @@ trainer = fl.Trainer(model, loss, optim.Adam(3e-3))
 trainer.fit(data.DataLoader(train, batch_size=50, shuffle=True), epochs=options.epochs)
 print(f"test accuracy {trainer.evaluate(data.DataLoader(test, batch_size=50))['accuracy']:.1%}")
 fl.save(options.output, model)
+if options.folder:
+    fl.models.save(options.folder, model)

@@ -22,7 +22,9 @@ def test_fine_tuning_trains_the_head_and_nothing_else(tmp_path, run, monkeypatch
     split = normal(4, 28, 28, 1), np.arange(4)
     monkeypatch.setattr(fl.data, "fashion_mnist", lambda root: (split, split))
     output = tmp_path / "tuned.safetensors"
-    printed = run("fine_tune_resnet.py", "--model", tmp_path, "--size", 32, "--output", output)
+    files = "--model", tmp_path, "--output", output, "--folder", tmp_path / "tuned"
+    printed = run("fine_tune_resnet.py", "--size", 32, *files)
+    assert len(fl.models.load(tmp_path / "tuned").labels) == 10
     assert "test accuracy" in printed
     tuned = load_file(output)
     assert tuned["fc.bias"].shape == (10,)

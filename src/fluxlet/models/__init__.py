@@ -5,6 +5,8 @@ from fluxlet.models.saving import save
 from fluxlet.models.text import bert as _bert  # noqa: F401
 from fluxlet.models.text import llama as _llama  # noqa: F401  # Importing registers it.
 from fluxlet.models.text.gpt2 import GPT2, gpt2
+from fluxlet.models.vision import convnext as _convnext  # noqa: F401
+from fluxlet.models.vision import vit as _vit  # noqa: F401
 from fluxlet.models.vision.resnet import ResNet, resnet
 
 __all__ = ["GPT2", "ResNet", "gpt2", "load", "resnet", "save"]

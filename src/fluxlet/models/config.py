@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -70,6 +70,20 @@ class Config:
             self.refuse(key, f"a positive integer {key}")
         return value
 
+    def integers(self, key: str, default: Sequence[int]) -> tuple[int, ...]:
+        values = self.settings.get(key, list(default))
+        if not (isinstance(values, list) and all(type(v) is int and v > 0 for v in values or [0])):
+            self.refuse(key, f"a list of positive integers as {key}")
+        return tuple(values)
+
+    def pair(self, key: str, default: int) -> tuple[int, ...]:
+        """A height and a width, given as one integer or two."""
+        is_list = isinstance(self.settings.get(key), list)
+        sides = self.integers(key, ()) if is_list else (self.integer(key, default),) * 2
+        if len(sides) != 2:
+            self.refuse(key, f"one or two integers as {key}")
+        return sides
+
     def size(self, key: str, default: int | None) -> int:
         """An integer that is the length of an axis of some array, such as a vocabulary."""
         return self.checked_size(self.integer(key, default), key)
@@ -80,10 +94,14 @@ class Config:
             self.refuse(key, f"a {key} that fits the weights, of which none has an axis of {size}")
         return size
 
-    def depth(self, key: str, default: int, stack: str) -> int:
+    def stored_depth(self, stack: str) -> int:
         """The number of layers whose arrays are named `stack.0...`, `stack.1...` and so on."""
         numbered = re.compile(rf"{re.escape(stack)}\.(\d+)\.")
-        stored = len({match[1] for name in self.shapes if (match := numbered.match(name))})
+        return len({match[1] for name in self.shapes if (match := numbered.match(name))})
+
+    def depth(self, key: str, default: int, stack: str) -> int:
+        """An integer that is the `stored_depth` of `stack`."""
+        stored = self.stored_depth(stack)
         if self.integer(key, default) != stored:
             self.refuse(key, f"{key}={stored}, the number of layers in the weights")
         return stored

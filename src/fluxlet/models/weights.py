@@ -175,9 +175,14 @@ def by_stored_name(model: Pretrained) -> dict[str, list[Slot]]:
 
 def write(file: BinaryIO, groups: Mapping[str, Sequence[Slot]]) -> None:
     entries = {name: Entry(s.stored_shape, s.handle.dtype) for name, (s, *_) in groups.items()}
+    # transformers reports a BatchNorm's count of batches as missing, though it has no use for it.
+    norms = [name.removesuffix("running_var") for name in groups if name.endswith(".running_var")]
+    entries |= {f"{norm}num_batches_tracked": Entry((), np.dtype(np.int64)) for norm in norms}
     file.write(encode_header(entries, {"format": "pt"}))
     for name in storage_order(entries):
-        file.write(bytes_of(_joined(groups[name]).astype(entries[name].dtype, copy=False)))
+        array = _joined(groups[name]) if name in groups else np.zeros(())
+        file.write(bytes_of(array.astype(entries[name].dtype, copy=False)))
+        del array
 
 
 def _joined(slots: Sequence[Slot]) -> np.ndarray:

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -59,3 +61,21 @@ def test_another_architecture_is_refused_before_its_weights_are_read(tmp_path, c
     edit_config(tmp_path, **config)
     with pytest.raises(ValueError, match=cause):
         fl.models.resnet(tmp_path)
+
+
+def test_timms_layout_is_saved_with_a_new_head_and_its_names(tmp_path):
+    theirs = save_resnet(tmp_path, 18)
+    edit_config(tmp_path, label_names=list("abcdefg"), label_descriptions={"a": "an ant"})
+    assert fl.models.load(tmp_path).labels == tuple("abcdefg")
+    model = fl.models.load(tmp_path, classes=2)
+    model.labels = ("cat", "dog")
+    fl.models.save(folder := tmp_path / "saved", model)
+    config = json.loads((folder / "config.json").read_text())
+    assert (config["num_classes"], config["label_names"]) == (2, ["cat", "dog"])
+    assert not config["label_descriptions"]
+    assert fl.models.resnet(folder).labels == ("cat", "dog")
+    saved = load_file(folder / "model.safetensors")
+    np.testing.assert_array_equal(saved["fc.weight"], model.fc.weight.value.T)
+    for name, tensor in theirs.state_dict().items():
+        if not name.startswith("fc."):
+            np.testing.assert_array_equal(saved[name], tensor)

@@ -1,4 +1,4 @@
-"""ResNet, with the attribute names and arithmetic of timm's and torchvision's."""
+"""ResNet, with the attribute names of timm's and torchvision's, and in transformers' layout."""
 
 from typing import Any, ClassVar, Self
 
@@ -8,8 +8,11 @@ from fluxlet import nn, ops
 from fluxlet.core import Module
 from fluxlet.io.atomic_write import FilePath
 from fluxlet.models.config import Config
+from fluxlet.models.hub import CONFIG, Settings
 from fluxlet.models.loading import load_as
-from fluxlet.models.pretrained import Head, Pretrained, blank
+from fluxlet.models.pretrained import Head, blank
+from fluxlet.models.vision.images import ImageModel
+from fluxlet.models.vision.stages import stages_of
 
 _BLOCKS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 6, 3)}
 
@@ -42,14 +45,19 @@ class BasicBlock(Module):
 
 
 class Bottleneck(Module):
-    """A 3x3 convolution between a narrowing and a widening 1x1, beside a shortcut."""
+    """A 3x3 convolution between a narrowing and a widening 1x1, beside a shortcut.
+
+    The stride is the 3x3's, unless it is `early`, as in the first paper.
+    """
 
     expansion = 4
 
-    def __init__(self, before: int, width: int, stride: int, init: Any) -> None:
-        after = width * self.expansion
-        self.conv1, self.bn1 = _conv(1, before, width, 1, init), nn.BatchNorm(width, ops.relu)
-        self.conv2, self.bn2 = _conv(3, width, width, stride, init), nn.BatchNorm(width, ops.relu)
+    def __init__(
+        self, before: int, width: int, stride: int, init: Any, early: bool = False
+    ) -> None:
+        after, (first, second) = width * self.expansion, (stride, 1) if early else (1, stride)
+        self.conv1, self.bn1 = _conv(1, before, width, first, init), nn.BatchNorm(width, ops.relu)
+        self.conv2, self.bn2 = _conv(3, width, width, second, init), nn.BatchNorm(width, ops.relu)
         self.conv3, self.bn3 = _conv(1, width, after, 1, init), nn.BatchNorm(after)
         self.downsample = _shortcut(before, after, stride, init)
 
@@ -59,7 +67,7 @@ class Bottleneck(Module):
         return ops.relu(self.bn3(self.conv3(y)) + self.downsample(x))
 
 
-class ResNet(Pretrained):
+class ResNet(ImageModel):
     """Normalised images, `(N, H, W, channels)`, to logits. `fl.models.resnet` gives a trained one.
 
     Args:
@@ -85,7 +93,7 @@ class ResNet(Pretrained):
     ) -> None:
         if depth not in _BLOCKS:
             raise ValueError(f"ResNet expects a depth among {list(_BLOCKS)}; got {depth!r}.")
-        block = Bottleneck if depth == 50 else BasicBlock
+        block, self._channels = Bottleneck if depth == 50 else BasicBlock, channels
         self.conv1, self.bn1 = _conv(7, channels, 64, 2, init), nn.BatchNorm(64, ops.relu)
         self.maxpool = nn.MaxPool((3, 3), stride=2, padding=1)
         stages, before = [], 64
@@ -103,17 +111,30 @@ class ResNet(Pretrained):
     @classmethod
     def _review(cls, config: Config) -> None:
         super()._review(config)
+        _refuse_dropout(config)
         config.require(global_pool="avg")
         config.section("model_args").require(global_pool="avg", act_layer="relu", output_stride=32)
         classes = (*config.shapes.get("fc.weight", ()), 0)[0]
         head = cls._heads["image" if classes else None]
         config.settings |= {"architectures": [head], "num_labels": classes, "num_classes": classes}
+        names = config.settings.get("label_names")
+        if isinstance(names, list) and len(names) == classes:
+            config.settings["id2label"] = {str(index): name for index, name in enumerate(names)}
 
     @classmethod
     def _from_config(cls, config: Config, head: Head) -> Self:
         depth = config.choice("architecture", "", {f"resnet{depth}": depth for depth in _BLOCKS})
         stem = config.shapes.get("conv1.weight", ())
         return cls(depth, head.classes, channels=stem[1] if len(stem) == 4 else 3, init=blank)
+
+    def _changed_settings(self) -> Settings:
+        """timm has keys of its own for the classes."""
+        assert self._files
+        settings, names = self._files.settings(CONFIG), list(map(str, self.labels or ()))
+        changed: Settings = {"num_classes": len(names), "label_names": names or None}
+        if "label_descriptions" in settings and settings.get("label_names") != names:
+            changed["label_descriptions"] = None
+        return changed
 
     def features(self, images: Any) -> jax.Array:
         """What the head sees: `(N, 512)`, or `(N, 2048)` at depth 50."""
@@ -122,6 +143,68 @@ class ResNet(Pretrained):
 
     def __call__(self, images: Any) -> jax.Array:
         return self.fc(self.features(images))
+
+
+def _refuse_dropout(config: Config) -> None:
+    if config.dropout:
+        raise ValueError("A ResNet has no dropout to replace; leave dropout= out.")
+
+
+class StagedResNet(ImageModel):
+    """A ResNet of any widths and depths, as transformers configures and stores it."""
+
+    _model_types: ClassVar = ("resnet",)
+    _heads: ClassVar = {None: "ResNetModel", "image": "ResNetForImageClassification"}
+    _prefix: ClassVar = "resnet"
+    _unused: ClassVar = ("*.num_batches_tracked",)
+    _spellings: ClassVar = {
+        "stem": "embedder.embedder.convolution",
+        "stem_norm": "embedder.embedder.normalization",
+        "stages": "encoder.stages",
+        **{f"conv{index + 1}": f"layer.{index}.convolution" for index in range(3)},
+        **{f"bn{index + 1}": f"layer.{index}.normalization" for index in range(3)},
+        "downsample.layers.0": "shortcut.convolution",
+        "downsample.layers.1": "shortcut.normalization",
+        "head": "classifier.1",
+    }
+
+    def __init__(self, config: Config, head: Head) -> None:
+        self._channels, before = config.size("num_channels", 3), config.size("embedding_size", 64)
+        self.stem = _conv(7, self._channels, before, 2, blank)
+        self.stem_norm = nn.BatchNorm(before, ops.relu)
+        self.maxpool = nn.MaxPool((3, 3), stride=2, padding=1)
+        self.stages: list[nn.Chain] = []
+        for after, depth in stages_of(config, (256, 512, 1024, 2048), (3, 4, 6, 3)):
+            stride = 2 if self.stages or config.flag("downsample_in_first_stage", False) else 1
+            rest = (_block(config, after, after, 1) for _ in range(depth - 1))
+            self.stages.append(nn.Chain(_block(config, before, after, stride), *rest))
+            before = after
+        self.pool = nn.GlobalMeanPool()
+        self.head = head.kind and nn.Dense(before, head.classes, init=blank)
+
+    @classmethod
+    def _review(cls, config: Config) -> None:
+        super()._review(config)
+        _refuse_dropout(config)
+        config.require(hidden_act="relu")
+
+    def features(self, images: Any) -> jax.Array:
+        """What the head sees, `(N, size)`."""
+        x = self.maxpool(self.stem_norm(self.stem(images)))
+        for stage in self.stages:
+            x = stage(x)
+        return self.pool(x)
+
+    def __call__(self, images: Any) -> jax.Array:
+        x = self.features(images)
+        return x if self.head is None else self.head(x)
+
+
+def _block(config: Config, before: int, after: int, stride: int) -> Module:
+    if config.choice("layer_type", "bottleneck", {"basic": True, "bottleneck": False}):
+        return BasicBlock(before, after, stride, blank)
+    early = config.flag("downsample_in_bottleneck", False)
+    return Bottleneck(before, after // Bottleneck.expansion, stride, blank, early)
 
 
 def resnet(name: FilePath) -> ResNet:
