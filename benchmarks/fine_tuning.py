@@ -4,6 +4,7 @@ import argparse
 import json
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -80,17 +81,59 @@ def lora_in_transformers(name: str, batch: int, length: int) -> Case:
     return transformers_case(model, input_ids=ids, labels=ids, use_cache=False)
 
 
+def sentences(vocab: int, batch: int, length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Ids, their mask and one of two classes, for texts of a quarter of `length` or more."""
+    rng = np.random.default_rng(0)
+    mask = np.arange(length) < np.linspace(length // 4, length, batch).round()[:, None]
+    return rng.integers(1, vocab, mask.shape) * mask, mask, rng.integers(2, size=batch)
+
+
+def head_weight(size: int) -> np.ndarray:
+    return np.random.default_rng(0).standard_normal((size, 2), np.float32) / size**0.5
+
+
+def classifier_in_fluxlet(name: str, batch: int, length: int, dropout: float) -> Case:
+    import fluxlet as fl
+
+    def loss(model: Any, ids: Any, mask: Any, classes: Any) -> Any:
+        return fl.losses.cross_entropy(model(ids, mask), classes)
+
+    model = fl.models.load(name, classes=2, dropout=dropout)
+    model.head["score"].weight.set_value(head_weight(model.embed.size))
+    data = sentences(model.embed.vocab, batch, length)
+    # The contenders drop different entries, so they are compared in test mode.
+    notes = {"loss": float(fl.jit(loss)(model, *data))}
+    return replace(fluxlet_case(model, loss, *data), notes=notes)
+
+
+def classifier_in_transformers(name: str, batch: int, length: int, dropout: float) -> Case:
+    import torch
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    rates = {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(name, **rates)
+    ids, mask, classes = map(torch.from_numpy, sentences(model.config.vocab_size, batch, length))
+    inputs = {"input_ids": ids, "attention_mask": mask, "labels": classes}
+    with torch.no_grad():
+        model.classifier.weight.copy_(torch.from_numpy(head_weight(model.config.hidden_size).T))
+        notes = {"loss": float(model(**inputs).loss)}
+    return replace(transformers_case(model, **inputs), notes=notes)
+
+
+_MINILM = {"name": "sentence-transformers/all-MiniLM-L6-v2", "batch": 32, "length": 64}
 ROWS: dict[str, dict[str, Any]] = {
     "lora": {"name": "HuggingFaceTB/SmolLM2-135M-Instruct", "batch": 4, "length": 256},
+    "classifier": _MINILM | {"dropout": 0.1},
+    "classifier-no-dropout": _MINILM | {"dropout": 0.0},
 }
-"""The arguments of each row's two functions, `<row>_in_fluxlet` and `<row>_in_transformers`."""
+"""The arguments of each row's two functions, which are named after its first word."""
 
 
 def measure(row: str, options: argparse.Namespace) -> dict[str, Any]:
+    stem = f"benchmarks.fine_tuning:{row.partition('-')[0]}_in_"
     contenders = {
-        name: Contender(
-            f"benchmarks.fine_tuning:{row}_in_{name}", ROWS[row], {"JAX_PLATFORMS": "cpu"}
-        )
+        name: Contender(stem + name, ROWS[row], {"JAX_PLATFORMS": "cpu"})
         for name in (OURS, "transformers")
     }
     results = compare(contenders, rounds=options.rounds, seconds=options.seconds)
@@ -115,13 +158,13 @@ def main() -> None:
     options = parse_arguments()
     output: dict[str, Any] = {"machine": machine(), "rows": {}}
     print("{processor}, {cores} cores, {versions}".format(**output["machine"]))
-    print(f"{'row':10} {'contender':14} {'step ms':>8} {'peak MiB':>9}")
+    print(f"{'row':22} {'contender':14} {'step ms':>8} {'peak MiB':>9}")
     for row in options.rows:
         output["rows"][row] = measured = measure(row, options)
         for name, result in measured["results"].items():
-            print(f"{row:10} {name:14} {result['step_ms']:8.1f} {result['peak_mib']:9.0f}")
+            print(f"{row:22} {name:14} {result['step_ms']:8.1f} {result['peak_mib']:9.0f}")
         summary = "{ratio:.2f}x {fastest_peer} (target {target}x)".format(**measured)
-        print(" " * 10, summary, flush=True)
+        print(" " * 22, summary, flush=True)
         if options.json:
             options.json.write_text(json.dumps(output, indent=1) + "\n")
 
