@@ -69,6 +69,17 @@ def save_bert(folder, class_name="BertModel", **settings):
     return save_random(folder, class_name, **sizes | settings)
 
 
+def save_whisper(folder, class_name="WhisperForConditionalGeneration", **settings):
+    sizes = {"vocab_size": 40, "d_model": 16, "num_mel_bins": 6}
+    sizes |= {"max_source_positions": 10, "max_target_positions": 24}
+    for side in ("encoder", "decoder"):
+        sizes |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 12}
+    tokens = {"pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 0, "decoder_start_token_id": 1}
+    model = save_random(folder, class_name, begin_suppress_tokens=None, **sizes | tokens | settings)
+    (folder / "preprocessor_config.json").write_text("{}")
+    return model
+
+
 def edit_config(folder, **changes):
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))

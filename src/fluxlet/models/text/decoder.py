@@ -26,7 +26,7 @@ class Decoder(Generative):
     def _hidden(
         self, ids: jax.Array, mask: jax.Array | None, positions: jax.Array, caches: Caches | None
     ) -> jax.Array:
-        """The last hidden states. `mask` is attention's, over the caches' slots if there are any."""
+        """The last hidden states. `mask` is attention's, over any caches' slots."""
         raise NotImplementedError
 
     def _attentions(self) -> list[nn.MultiHeadAttention]:

@@ -58,7 +58,7 @@ class Rows:
 def steps(
     model: Any, start: Start, wanted: int, count: int, rules: Rules
 ) -> Iterator[list[tuple[int, int]]]:
-    """Up to `count` times, `(row, token)` for each of the first `wanted` rows that has not ended."""
+    """Up to `count` times, `(row, token)` for the first `wanted` rows, until each ends."""
     rows, running = Rows(model, start, count), list(range(wanted))
     for step in range(count):
         tokens = rules.choose(rows.next_logits(), rows.ids, step)

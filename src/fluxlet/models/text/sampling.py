@@ -53,7 +53,7 @@ class Rules:
                 raise ValueError(f"Expected a {name} in (0, 1]; got {share}.")
         if not 0 < self.repetition_penalty < math.inf:
             raise ValueError(
-                f"Expected a positive repetition_penalty, 1 for none; got {self.repetition_penalty}."
+                f"Expected a positive repetition_penalty; got {self.repetition_penalty}."
             )
 
     def choose(self, logits: jax.Array, history: np.ndarray, step: int) -> np.ndarray:
