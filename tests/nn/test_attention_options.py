@@ -2,6 +2,7 @@
 
 import pickle
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -196,3 +197,17 @@ def test_mistakes_are_named(call, message):
     layer = qwen()
     with pytest.raises(ValueError, match=message):
         fl.jit(lambda: call(layer))()
+
+
+@pytest.mark.parametrize("positions", [np.arange(128), np.arange(512).reshape(4, 128) % 100])
+def test_a_large_input_is_turned_through_stored_tables_as_its_rows_are(positions):
+    rotary, x = nn.RotaryPositions(), normal(4, 128, 4, 16)
+
+    def there_and_back(x, positions):
+        y, pull_back = jax.vjp(lambda x: rotary(x, positions=positions), x)
+        return y, *pull_back(y)
+
+    turn = jax.jit(there_and_back)
+    y, back = turn(x, positions)
+    assert_close(y[3:], turn(x[3:], np.atleast_2d(positions)[-1])[0], 1e-5)
+    assert_close(back, x, 1e-5)

@@ -10,6 +10,7 @@ import numpy as np
 from fluxlet.core import as_array
 from fluxlet.nn._layer import Layer
 from fluxlet.ops.dtypes import as_float, widened
+from fluxlet.ops.kernels.fusion_barrier import keep_table
 
 
 class SinusoidalPositions(Layer):
@@ -63,7 +64,8 @@ class RotaryPositions(Layer):
             raise ValueError(f"Expected an input of shape (N, T, heads, d), d even; got {x.shape}.")
         wide = widened(x)
         angles = _angles(wide, offset, positions, self._rates(wide))[:, :, None]
-        cos, sin = jnp.cos(angles), jnp.sin(angles)
+        # XLA would otherwise take each sine again for every head and example.
+        cos, sin = keep_table(jnp.cos(angles), over=x), keep_table(jnp.sin(angles), over=x)
         a, b = (wide[..., ::2], wide[..., 1::2]) if self.interleaved else jnp.split(wide, 2, -1)
         turned = a * cos - b * sin, a * sin + b * cos
         y = _interleave(*turned) if self.interleaved else jnp.concatenate(turned, -1)

@@ -18,12 +18,18 @@ def keep(x: jax.Array) -> jax.Array:
     return _keep(x)[0]
 
 
-def _identity(x: jax.Array) -> tuple[jax.Array]:
+def keep_table(table: jax.Array, over: jax.Array) -> jax.Array:
+    """`table`, which is to be broadcast `over` an array, and computed only once for all of it."""
+    is_large = isinstance(over.size, int) and over.size >= _LEAST_SIZE
+    return _keep(table, least=1)[0] if is_large else table
+
+
+def _identity(x: jax.Array, least: int = _LEAST_SIZE) -> tuple[jax.Array]:
     return (x,)
 
 
-def _in_place(x: jax.Array) -> Any:
-    return (x,) if x.size < _LEAST_SIZE else library.call("keep", [x], [x], in_place={0: 0})
+def _in_place(x: jax.Array, least: int = _LEAST_SIZE) -> Any:
+    return (x,) if x.size < least else library.call("keep", [x], [x], in_place={0: 0})
 
 
 _keep = Kernel("keep", _identity, [CpuLibrary(_in_place)], Split((0,), (0,), separable=True))
