@@ -15,16 +15,17 @@ parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--epochs", type=int, default=2)
 parser.add_argument("--output", type=Path, default="tuned")
 options = parser.parse_args()
+ROLES = ("system", "user", "assistant", "tool")
 
 
 def example(number, line):
     try:
         *asked, reply = chat = json.loads(line)["messages"]
-        if reply["role"] != "assistant":
-            raise ValueError("the last message must be the assistant's")
+        if reply["role"] != "assistant" or any(m["role"] not in ROLES for m in asked):
+            raise ValueError(f"roles must be among {ROLES}, and the last the assistant's")
         prompt, ids = (model.preprocess([part])["ids"][0] for part in (asked, chat))
     except (ValueError, KeyError, TypeError) as error:
-        parser.error(f'line {number} is not {{"messages": [...]}} in UTF-8: {error!r}')
+        parser.error(f'line {number} is not a chat, {{"messages": [...]}} in UTF-8: {error!r}')
     return {"ids": ids[:-1], "next": np.where(np.arange(len(ids)) < len(prompt), -100, ids)[1:]}
 
 

@@ -41,7 +41,9 @@ def test_the_held_out_loss_falls_and_transformers_opens_the_result(tmp_path, run
     np.testing.assert_allclose(fl.jit(model)(ids), expected.detach(), atol=1e-4)
 
 
-@pytest.mark.parametrize("bad", ["{", '{"text": "a"}', line("a", role="user")])
+@pytest.mark.parametrize(
+    "bad", ["{", '{"text": "a"}', line("a", role="user"), line("a").replace("user", "User")]
+)
 def test_a_line_that_is_no_chat_is_named(tmp_path, run, capsys, bad):
     save_chat_model(tmp_path)
     (tmp_path / "chats").write_text(f"{line('a')}\n\n{bad}\n")

@@ -5,7 +5,7 @@ import pytest
 
 import fluxlet as fl
 from fluxlet import losses, nn
-from tests.models.folders import save_llama
+from tests.models.folders import save_gpt2, save_llama
 from tests.nn.test_low_rank import moved, training
 
 torch, peft, transformers = map(pytest.importorskip, ("torch", "peft", "transformers"))
@@ -57,6 +57,36 @@ def test_adapting_a_tied_head_leaves_the_embedding_alone(tmp_path):
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "tuned")
     expected = theirs(torch.tensor(IDS)).logits.detach()
     np.testing.assert_allclose(fl.jit(model)(IDS), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("save", [save_llama, save_gpt2])
+def test_an_adapted_model_generates_what_its_merged_copy_does_in_transformers(tmp_path, save):
+    base = save(tmp_path)
+    model = moved(nn.lora(fl.models.load(tmp_path), rank=2, alpha=20))
+    fl.models.save(tmp_path / "tuned", nn.merge_lora(model))
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "tuned")
+    prompt = torch.tensor(IDS[:1])
+    before, after = (
+        each.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=6)[
+            0, 7:
+        ].tolist()
+        for each in (base, theirs)
+    )
+    assert list(fl.generate(model, IDS[:1].tolist(), 6)[0]) == after != before
+
+
+def test_a_rematerialised_model_has_the_same_gradients_and_saves_once_unwrapped(tmp_path):
+    save_llama(tmp_path, num_hidden_layers=1)
+    model = moved(nn.lora(fl.models.load(tmp_path), rank=2))
+    gradient = fl.jit(lambda: fl.gradient(lambda m: losses.cross_entropy(m(IDS), IDS), model))
+    expected = gradient()
+    fl.replace(model, "layers", fl.remat)
+    actual = gradient()
+    assert gradient.compilations == 2
+    for param in expected.params:
+        np.testing.assert_allclose(actual[param], expected[param], atol=1e-5)
+    fl.replace(model, "layers", lambda wrapped: wrapped.function)
+    fl.models.save(tmp_path / "tuned", nn.merge_lora(model))
 
 
 def test_a_new_head_trains_whole_even_inside_another_model(tmp_path):
