@@ -32,7 +32,7 @@ endif()
 
 # Each instruction set gets a library of its own, so the linker can never lend an AVX-512 copy of an
 # inline function to the baseline.
-set(flags_avx2 -mavx2 -mfma)
+set(flags_avx2 -mavx2 -mfma -mf16c)
 set(flags_avx512 -mavx512f -mavx512vl -mavx512dq -mavx512bw -mfma)
 set(flags_neon -DFLUXLET_NEON)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
@@ -46,6 +46,18 @@ endif()
 file(GLOB kernel_sources CONFIGURE_DEPENDS *.cc */*.cc)
 list(FILTER kernel_sources EXCLUDE REGEX "/(allocator|ffi|tests)/[^/]*$|/simd/cpu.cc$")
 add_library(cpu OBJECT simd/cpu.cc)
+
+# The bfloat16 instructions are in one file, and are chosen as it runs. Assemblers from before 2021
+# lack them.
+include(CheckCXXSourceCompiles)
+check_cxx_source_compiles([[int main() { asm("tdpbf16ps %tmm2, %tmm1, %tmm0"); }]] FLUXLET_X86_BF16)
+check_cxx_source_compiles(
+  [[asm(".arch_extension bf16"); int main() { asm("bfdot v0.4s, v1.8h, v2.8h"); }]] FLUXLET_ARM_BF16)
+foreach(instructions FLUXLET_X86_BF16 FLUXLET_ARM_BF16)
+  if(${instructions})
+    set_property(SOURCE bf16/instructions.cc PROPERTY COMPILE_DEFINITIONS ${instructions})
+  endif()
+endforeach()
 
 if(FLUXLET_TESTS)
   enable_testing()

@@ -23,9 +23,9 @@ def quick_compilation():
 @pytest.fixture
 def unloaded(monkeypatch):
     """As in a new process, which has none of the variables set."""
-    for name in ("FLUXLET_NATIVE", "FLUXLET_ISA"):
+    for name in ("FLUXLET_NATIVE", "FLUXLET_ISA", "FLUXLET_BF16"):
         monkeypatch.delenv(name, raising=False)
-    caches = (library.status, library._open)
+    caches = (library.status, library._open, library._chosen_bf16)
     for cache in caches:
         cache.cache_clear()
     yield monkeypatch

@@ -18,7 +18,7 @@ def test_it_gives_the_versions_and_devices():
     expected = {"fluxlet": fl.__version__, "jax": jax.__version__, "numpy": np.__version__}
     assert info.versions.items() >= (expected | {"python": platform.python_version()}).items()
     assert len(info.devices) == jax.device_count()
-    assert list(rows(info)) == ["versions", "devices", "threads", "kernels", "memory"]
+    assert list(rows(info)) == ["versions", "devices", "threads", "kernels", "bf16", "memory"]
     assert f"jax {jax.__version__}" in rows(info)["versions"]
 
 
@@ -36,6 +36,11 @@ def test_it_counts_only_the_cores_that_the_process_may_use():
 def test_it_names_the_instruction_set_in_use(instruction_set):
     assert fl.info().isa == instruction_set
     assert rows(fl.info())["kernels"] == f"native, {instruction_set}"
+
+
+def test_it_names_the_bfloat16_instructions_in_use(monkeypatch):
+    monkeypatch.setenv("FLUXLET_BF16", "software_vectors")
+    assert fl.info().bf16 == rows(fl.info())["bf16"] == "software_vectors"
 
 
 def test_it_says_why_plain_xla_is_in_use(unloaded):

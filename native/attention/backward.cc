@@ -11,7 +11,9 @@ namespace {
 
 // What the forward pass gave, and the gradient of its output.
 struct Saved {
-  const float *y, *peaks, *shares, *dy;
+  Numbers y;
+  const float *peaks, *shares;
+  Numbers dy;
 
   template <class T>
   static Saved read(const Call& call, const Problem& p) {
@@ -31,15 +33,18 @@ class ScoreGradient {
       : weights(kTileSize),
         dscores(kTileSize),
         block_(block),
-        dy_(block.p.value_size * block.width) {
+        dy_(block.room_for(block.p.value_size)) {
     const int64_t size = block.p.value_size, step = block.p.heads * size;
     const int64_t count = block.queries.size();
-    const float* y = saved.y + block.first_row() * size;
-    const float* dy = saved.dy + block.first_row() * size;
-    pack_transposed(dy, step, size, count, dy_, block.width);
+    block.transpose(saved.dy, size, dy_);
     std::copy_n(saved.peaks + block.first_statistic(), count, peaks_);
     std::copy_n(saved.shares + block.first_statistic(), count, shares_);
-    for (int64_t i = 0; i < count; ++i) means_[i] = dot(y + i * step, dy + i * step, size);
+    saved.y.visit([&](auto* y) {
+      const auto* dy = saved.dy.as<std::remove_pointer_t<decltype(y)>>();
+      for (int64_t i = 0, at = block.first_row() * size; i < count; ++i, at += step) {
+        means_[i] = dot(y + at, dy + at, size);
+      }
+    });
   }
 
   // Returns false if the mask hides the whole tile.
@@ -74,13 +79,20 @@ class ScoreGradient {
 // A block's rows of q or dy, scaled, as the right operand of a product.
 class QueryRows {
  public:
-  QueryRows(const QueryBlock& block, const float* rows, int64_t size, float scale)
+  QueryRows(const QueryBlock& block, Numbers rows, int64_t size, float scale)
       : block_(block),
         size_(size),
-        padded_(round_up(size, kLanes)),
-        rows_(block.queries.size() * padded_) {
+        padded_(round_up(size, block.tiled ? bf16::kSide : kLanes)),
+        scale_(scale),
+        rows_(block.width * padded_) {
     const int64_t count = block.queries.size();
-    pack(rows + block.first_row() * size, block.p.heads * size, count, size, rows_, padded_);
+    if (block.tiled) {
+      bf16::pack(block.query_rows(rows, size, false), bf16::Side::kRight, {0, size}, {0, count},
+                 squares());
+      return;
+    }
+    pack(rows.as<float>() + block.first_row() * size, block.p.heads * size, count, size, rows_,
+         padded_);
     for (float* at = rows_; scale != 1 && at < rows_ + count * padded_; at += kLanes) {
       store(at, load(at) * scale);
     }
@@ -90,14 +102,34 @@ class QueryRows {
   void scatter(const float* tile, Range keys, float* to) const {
     float* first = to + block_.p.key_row(block_.example, block_.head, keys.begin) * size_;
     const Stride step = {block_.p.key_heads * size_};
+    if (block_.tiled) return scatter_in_tiles(tile, keys.size(), first, step);
     const int64_t count = block_.queries.size();
     multiply(Product<Stride>{
         keys.size(), count, size_, tile, {block_.width}, {1}, rows_, padded_, first, step, true});
   }
 
  private:
+  bf16::Square* squares() const { return reinterpret_cast<bf16::Square*>(rows_.data()); }
+
+  void scatter_in_tiles(const float* tile, int64_t keys, float* to, Stride step) const {
+    const int64_t width = block_.width;
+    alignas(64) BFloat16 rounded[kTileSize];
+    Scratch<> sums(kTileKeys * padded_);
+    block_.tiled->round(tile, keys * width, rounded);
+    block_.tiled->with_left(
+        {rounded, true, {width}}, keys, block_.queries.size(),
+        {nullptr, squares(), bf16::squares(width), bf16::squares(size_), sums, padded_, false});
+    for (int64_t i = 0; i < keys; ++i) {
+      for_each_vector(
+          size_, [&, row = to + step[i]](int64_t j, int64_t lanes) FLUXLET_INLINE_LAMBDA {
+            store(row + j, load(row + j, lanes) + load(sums + i * padded_ + j) * scale_, lanes);
+          });
+    }
+  }
+
   const QueryBlock& block_;
   int64_t size_, padded_;
+  float scale_;
   Scratch<> rows_;
 };
 
@@ -107,8 +139,8 @@ void backward_block(const QueryBlock& block, const Saved& saved, const Gradients
   const Problem& p = block.p;
   ScoreGradient gradient(block, saved);
   const QueryRows q(block, p.q, p.size, p.scale), dy(block, saved.dy, p.value_size, 1);
-  Scratch<> dq(p.size * block.width);
-  std::fill_n(dq.data(), p.size * block.width, 0.f);
+  Scratch<> dq(block.room_for(p.size));
+  std::fill_n(dq.data(), block.room_for(p.size), 0.f);
   for (int64_t index = first; index < block.key_blocks(); index += stride) {
     const Range keys = block.keys(index);
     if (!gradient.compute(keys)) continue;
@@ -135,7 +167,7 @@ void add_bias_gradient(const QueryBlock& block, const Saved& saved, float* dbias
     const Range keys = block.keys(index);
     if (!gradient.compute(keys)) continue;
     const int64_t count = block.queries.size();
-    pack_transposed(gradient.dscores, block.width, count, keys.size(), by_query, kTileKeys);
+    pack_transposed(gradient.dscores.data(), block.width, count, keys.size(), by_query, kTileKeys);
     for (int64_t i = 0; i < count; ++i) {
       const int64_t at =
           bias.offset(block.example, block.head, block.queries.begin + i, keys.begin);
@@ -146,16 +178,16 @@ void add_bias_gradient(const QueryBlock& block, const Saved& saved, float* dbias
 
 }  // namespace
 
-// -> dq, dk, dv
+// -> dq, dk, dv, in float
 // With few heads, each head's blocks of queries and of keys are dealt into `hands`. In each round a
 // thread pairs one hand of queries with one of keys, so that no two threads write the same rows.
-FLUXLET_KERNEL(attention_grad, float) {
+FLUXLET_KERNEL(attention_grad, float, BFloat16) {
   constexpr int64_t kWantedItems = 16, kLeastKeyBlocks = 4;
   const Problem p = Problem::read<T>(call);
   const Saved saved = Saved::read<T>(call, p);
-  const Gradients d = {call.output<T>(0, call.input_shape(0)),
-                       call.output<T>(1, call.input_shape(1)),
-                       call.output<T>(2, call.input_shape(2))};
+  const Gradients d = {call.output<float>(0, call.input_shape(0)),
+                       call.output<float>(1, call.input_shape(1)),
+                       call.output<float>(2, call.input_shape(2))};
   const int64_t blocks = ceil_div(p.queries, kTileQueries),
                 key_blocks = ceil_div(p.keys, kTileKeys);
   const int64_t problems = p.examples * p.key_heads;

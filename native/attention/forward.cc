@@ -12,11 +12,11 @@ namespace {
 class RunningSoftmax {
  public:
   // A finite first peak spares hidden scores the NaN of -inf less -inf.
-  RunningSoftmax(int64_t width, int64_t value_size)
-      : width_(width), value_size_(value_size), mixed_(value_size * width) {
-    std::fill_n(peaks_, width, -FLT_MAX);
-    std::fill_n(totals_, width, 0.f);
-    std::fill_n(mixed_.data(), value_size * width, 0.f);
+  explicit RunningSoftmax(const QueryBlock& block)
+      : width_(block.width), value_size_(block.p.value_size), mixed_(block.room_for(value_size_)) {
+    std::fill_n(peaks_, width_, -FLT_MAX);
+    std::fill_n(totals_, width_, 0.f);
+    std::fill_n(mixed_.data(), block.room_for(value_size_), 0.f);
   }
 
   // Turns scores into weights, and shrinks the sums so far to match any new peak.
@@ -68,7 +68,7 @@ class RunningSoftmax {
 
 void attend(const QueryBlock& block, const Outputs& out) {
   const Problem& p = block.p;
-  RunningSoftmax softmax(block.width, p.value_size);
+  RunningSoftmax softmax(block);
   Scratch<> tile(kTileSize);
   for (int64_t index = 0; index < block.key_blocks(); ++index) {
     const Range keys = block.keys(index);
@@ -83,7 +83,7 @@ void attend(const QueryBlock& block, const Outputs& out) {
 }  // namespace
 
 // The inputs of problem.h -> y, peaks, shares
-FLUXLET_KERNEL(attention, float) {
+FLUXLET_KERNEL(attention, float, BFloat16, Float16) {
   const Problem p = Problem::read<T>(call);
   const Outputs out = {call.output<T>(0, p.y_shape()), call.output<float>(1, p.statistics_shape()),
                        call.output<float>(2, p.statistics_shape())};

@@ -3,16 +3,19 @@
 // Inputs: q (N, T, heads, size), k (N, S, key heads, size), v (N, S, key heads, value size), then
 // optionally mask and bias, which broadcast to (N, heads, T, S), and dropout seeds (N, heads, T).
 // Options: `causal`, the `window` (0 for none), the hash `drop_below` which a weight is dropped,
-// and the `keep_factor` of the others.
+// and the `keep_factor` of the others. In bfloat16, also `instructions`.
+//
+// The bias is float. Half precision needs bfloat16 instructions, unless it is decoding.
 #pragma once
 
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
 
+#include "bf16/tiles.h"
 #include "kernel.h"
 #include "parallel/range.h"
-#include "simd/vec.h"
+#include "simd/sums.h"
 
 namespace fluxlet::attention {
 
@@ -45,10 +48,11 @@ struct Problem {
   int64_t window;
   uint32_t drop_below;
   float keep_factor, scale;
-  const float *q, *k, *v;
+  Numbers q, k, v;
   Broadcast<uint8_t> mask;
   Broadcast<float> bias;
   const uint32_t* seeds;
+  const bf16::Instructions* instructions;
 
   template <class T>
   static Problem read(const Call& call) {
@@ -74,7 +78,8 @@ struct Problem {
             call.input<T>(2, {examples, keys, key_heads, value_size}),
             {call, 3, scores},
             {call, 4, scores},
-            call.optional_input<uint32_t>(5, scores.leading())};
+            call.optional_input<uint32_t>(5, scores.leading()),
+            bf16::instructions_for<T>(call)};
   }
 
   Shape y_shape() const { return {examples, queries, heads, value_size}; }
@@ -111,8 +116,18 @@ struct Problem {
 // A query's weight for a key is exp(score - peak) * share; the share is 0 if it sees no key. One
 // logarithm in place of the two would lose the share beside a bias of -1e9.
 struct Outputs {
-  float *y, *peaks, *shares;
+  Numbers y;
+  float *peaks, *shares;
 };
+
+// `dot` for a row in half precision.
+template <class T, ElementType kType>
+FLUXLET_INLINE float dot(const T* a, const Half<kType>* b, int64_t size) {
+  return row_sum(size, [&](int64_t j, int64_t lanes) FLUXLET_INLINE_LAMBDA {
+    return load(a + j, lanes) * load(b + j, lanes);
+  });
+}
+using fluxlet::dot;
 
 // For so few queries that tiles would be mostly empty. Takes no dropout.
 void attend_one_by_one(Team& team, const Problem& p, const Outputs& out);

@@ -32,6 +32,16 @@ FLUXLET_INLINE BitVec hash(BitVec seeds, uint32_t key) {
   return bits ^ bits >> 16;
 }
 
+void scale(float* numbers, int64_t count, float factor) {
+  for (int64_t j = 0; j < count; j += kLanes) store(numbers + j, load(numbers + j) * factor);
+}
+
+std::optional<bf16::Multiplier> multiplier_of(const Problem& p) {
+  require(p.instructions || p.q.as<float>(), "half precision needs bfloat16 instructions");
+  if (!p.instructions) return std::nullopt;
+  return std::optional<bf16::Multiplier>(std::in_place, *p.instructions);
+}
+
 }  // namespace
 
 QueryBlock::QueryBlock(const Problem& problem, int64_t example, int64_t head, int64_t block)
@@ -39,18 +49,28 @@ QueryBlock::QueryBlock(const Problem& problem, int64_t example, int64_t head, in
       example(example),
       head(head),
       queries(nth_block(block, kTileQueries, p.queries)),
-      width(round_up(queries.size(), kLanes)),
-      scaled_q_(p.size * width) {
-  float* q = scaled_q_;
-  pack_transposed(p.q + first_row() * p.size, p.heads * p.size, p.size, queries.size(), q, width);
-  for (int64_t j = 0; j < p.size * width; j += kLanes) store(q + j, load(q + j) * p.scale);
+      width(round_up(queries.size(), p.instructions ? bf16::kSide : kLanes)),
+      tiled(multiplier_of(p)),
+      q_(room_for(p.size)) {
+  transpose(p.q, p.size, q_);
+  if (!tiled) scale(q_, p.size * width, p.scale);
+}
+
+void QueryBlock::transpose(Numbers rows, int64_t size, float* transposed) const {
+  if (tiled) {
+    return bf16::pack(query_rows(rows, size, true), bf16::Side::kRight, {0, queries.size()},
+                      {0, size}, reinterpret_cast<bf16::Square*>(transposed));
+  }
+  const float* first = rows.as<float>() + first_row() * size;
+  pack_transposed(first, p.heads * size, size, queries.size(), transposed, width);
 }
 
 bool QueryBlock::score(Range keys, float* tile) const {
   if (keys.end <= p.first_key(queries.begin)) return false;
   const Visible visible = visibility(*this, keys);
   if (visible == Visible::kNone) return false;
-  project(p.k, p.size, keys, scaled_q_, tile);
+  project(p.k, p.size, keys, q_, tile);
+  if (tiled) scale(tile, keys.size() * width, p.scale);
   if (p.bias.data) merge(p.bias, keys, tile, [](Vec score, Vec bias) { return score + bias; });
   if (visible == Visible::kSome) {
     merge(p.mask, keys, tile,
@@ -73,12 +93,13 @@ void QueryBlock::merge(const Broadcast<T>& array, Range keys, float* tile, Merge
     return;
   }
   Scratch<> by_query(kTileSize), by_key(kTileSize);
+  if (width >= queries.size() + kLanes) std::fill_n(by_key.data(), count * width, 0.f);
   for (int64_t i = 0; i < queries.size(); ++i) {
     const T* row = first + i * array.query_step;
     float* copy = by_query + i * kTileKeys;
     array.key_step ? std::copy_n(row, count, copy) : std::fill_n(copy, count, *row);
   }
-  pack_transposed(by_query, kTileKeys, count, queries.size(), by_key, width);
+  pack_transposed(by_query.data(), kTileKeys, count, queries.size(), by_key, width);
   for (int64_t j = 0; j < count * width; j += kLanes) {
     store(tile + j, merge(load(tile + j), load(by_key + j)));
   }
@@ -114,9 +135,15 @@ void QueryBlock::drop(Range keys, float* tile) const {
   }
 }
 
-void QueryBlock::project(const float* rows, int64_t size, Range keys, const float* transposed,
+void QueryBlock::project(Numbers rows, int64_t size, Range keys, const float* transposed,
                          float* tile) const {
-  const float* first = rows + p.key_row(example, head, keys.begin) * size;
+  if (tiled) {
+    const auto* b = reinterpret_cast<const bf16::Square*>(transposed);
+    return tiled->with_left(
+        key_rows(rows, size, keys, true), keys.size(), size,
+        {nullptr, b, bf16::squares(size), bf16::squares(width), tile, width, false});
+  }
+  const float* first = rows.as<float>() + p.key_row(example, head, keys.begin) * size;
   multiply(Product<Stride>{keys.size(),
                            size,
                            width,
@@ -129,27 +156,38 @@ void QueryBlock::project(const float* rows, int64_t size, Range keys, const floa
                            {width}});
 }
 
-void QueryBlock::gather(const float* rows, int64_t size, Range keys, const float* tile,
+void QueryBlock::gather(Numbers rows, int64_t size, Range keys, const float* tile,
                         float* transposed) const {
-  const float* first = rows + p.key_row(example, head, keys.begin) * size;
+  if (tiled) {
+    alignas(64) BFloat16 rounded[kTileSize];
+    bf16::Square b[kTileSize / bf16::kSide / bf16::kSide];
+    tiled->round(tile, keys.size() * width, rounded);
+    bf16::pack({rounded, false, {width}}, bf16::Side::kRight, {0, width}, {0, keys.size()}, b);
+    return tiled->with_left(
+        key_rows(rows, size, keys, false), size, keys.size(),
+        {nullptr, b, bf16::squares(keys.size()), bf16::squares(width), transposed, width, true});
+  }
+  const float* first = rows.as<float>() + p.key_row(example, head, keys.begin) * size;
   const Stride step = {p.key_heads * size};
   multiply(Product<Stride>{
       size, keys.size(), width, first, {1}, step, tile, width, transposed, {width}, true});
 }
 
-void QueryBlock::write(const float* transposed, int64_t size, const float* factors, float* to,
+void QueryBlock::write(const float* transposed, int64_t size, const float* factors, Numbers to,
                        bool accumulate) const {
   const int64_t padded = round_up(size, kLanes);
   Scratch<> rows(queries.size() * padded);
   pack_transposed(transposed, width, queries.size(), size, rows, padded);
-  for (int64_t i = 0; i < queries.size(); ++i) {
-    float* row = to + (first_row() + i * p.heads) * size;
-    const float factor = factors ? factors[i] : p.scale;
-    for_each_vector(size, [&](int64_t j, int64_t lanes) FLUXLET_INLINE_LAMBDA {
-      const Vec value = load(rows + i * padded + j) * factor;
-      store(row + j, accumulate ? value + load(row + j, lanes) : value, lanes);
-    });
-  }
+  to.visit([&](auto* all) {
+    for (int64_t i = 0; i < queries.size(); ++i) {
+      auto* row = all + (first_row() + i * p.heads) * size;
+      const float factor = factors ? factors[i] : p.scale;
+      for_each_vector(size, [&](int64_t j, int64_t lanes) FLUXLET_INLINE_LAMBDA {
+        const Vec value = load(rows + i * padded + j) * factor;
+        store(row + j, accumulate ? value + load(row + j, lanes) : value, lanes);
+      });
+    }
+  });
 }
 
 }  // namespace fluxlet::attention

@@ -1,6 +1,9 @@
 // Scores in tiles. A tile has a row for each key and a column for each query, so the softmax runs
 // down the rows with no sums across lanes, and k and v enter their products where they lie.
+// With bfloat16 instructions the operands are packed instead, and a tile is rounded to be one.
 #pragma once
+
+#include <optional>
 
 #include "attention/problem.h"
 #include "gemm/product.h"
@@ -25,6 +28,22 @@ class QueryBlock {
   const int64_t example, head;
   const Range queries;
   const int64_t width;
+  const std::optional<bf16::Multiplier> tiled;
+
+  // The room that a transposed array of `size` rows takes.
+  int64_t room_for(int64_t size) const { return round_up(size, tiled ? bf16::kSide : 1) * width; }
+
+  // Makes this block's rows of q or dy the last operand of `project`.
+  void transpose(Numbers rows, int64_t size, float* transposed) const;
+
+  // For the bfloat16 tiles: this block's rows of q or dy, and these keys' rows of k or v.
+  bf16::Operand query_rows(Numbers rows, int64_t size, bool along_depth) const {
+    return {rows.as<BFloat16>() + first_row() * size, along_depth, {p.heads * size}};
+  }
+  bf16::Operand key_rows(Numbers rows, int64_t size, Range keys, bool along_depth) const {
+    const int64_t first = p.key_row(example, head, keys.begin);
+    return {rows.as<BFloat16>() + first * size, along_depth, {p.key_heads * size}};
+  }
 
   // The blocks of keys past these are hidden by causality or the window.
   int64_t key_blocks() const { return ceil_div(p.horizon(queries.end - 1), kTileKeys); }
@@ -41,16 +60,14 @@ class QueryBlock {
   void drop(Range keys, float* tile) const;
 
   // tile = rows * transposed, where `rows` is k or v and has `size` columns.
-  void project(const float* rows, int64_t size, Range keys, const float* transposed,
-               float* tile) const;
+  void project(Numbers rows, int64_t size, Range keys, const float* transposed, float* tile) const;
 
   // transposed += transpose(rows) * tile.
-  void gather(const float* rows, int64_t size, Range keys, const float* tile,
-              float* transposed) const;
+  void gather(Numbers rows, int64_t size, Range keys, const float* tile, float* transposed) const;
 
   // Writes `transposed` to this block's rows of `to`, times a factor for each query or, if
   // `factors` is null, times the scale of the scores.
-  void write(const float* transposed, int64_t size, const float* factors, float* to,
+  void write(const float* transposed, int64_t size, const float* factors, Numbers to,
              bool accumulate) const;
 
  private:
@@ -59,7 +76,7 @@ class QueryBlock {
   void hide_future(Range keys, float* tile) const;
   void hide_past(Range keys, float* tile) const;
 
-  Scratch<> scaled_q_;  // Transposed.
+  Scratch<> q_;  // Transposed, and scaled unless that would round it.
 };
 
 }  // namespace fluxlet::attention

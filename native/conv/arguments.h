@@ -24,26 +24,27 @@ inline Convolution read_convolution(const Call& call, const Shape& x, const Shap
   return conv;
 }
 
+template <class T, class Weight>
 struct SweepArguments {
   Convolution conv;
-  Operands operands;
+  OperandsOf<T, Weight> operands;
 };
 
 // x, w, bias? -> y, with the option `relu`.
-template <class T>
-SweepArguments read_forward(const Call& call) {
+template <class T, class Weight = float>
+SweepArguments<T, Weight> read_forward(const Call& call) {
   const Shape x = call.input_shape(0), w = call.input_shape(1), y = call.output_shape(0);
-  const Epilogue epilogue = {call.optional_input<T>(2, {y[-1]}), call.option<bool>("relu")};
+  const Epilogue epilogue = {call.optional_input<float>(2, {y[-1]}), call.option<bool>("relu")};
   return {read_convolution(call, x, w, y),
-          {call.input<T>(0, x), call.input<T>(1, w), call.output<T>(0, y), epilogue}};
+          {call.input<T>(0, x), call.input<Weight>(1, w), call.output<T>(0, y), epilogue}};
 }
 
 // dy, w -> dx
-template <class T>
-SweepArguments read_data_gradient(const Call& call) {
+template <class T, class Weight = float>
+SweepArguments<T, Weight> read_data_gradient(const Call& call) {
   const Shape y = call.input_shape(0), w = call.input_shape(1), x = call.output_shape(0);
   return {read_convolution(call, x, w, y),
-          {call.input<T>(0, y), call.input<T>(1, w), call.output<T>(0, x)}};
+          {call.input<T>(0, y), call.input<Weight>(1, w), call.output<T>(0, x)}};
 }
 
 template <class T>

@@ -13,7 +13,7 @@ void sum_into(const Channels& channels, float* sums, Term term) {
 }
 
 // dy -> dbias
-FLUXLET_KERNEL(bias_gradient, float) {
+FLUXLET_KERNEL(bias_gradient, float, BFloat16, Float16) {
   const Shape shape = call.input_shape(0);
   const T* dy = call.input<T>(0, shape);
   sum_into(Channels(call.team, shape), call.output<float>(0, {shape[-1]}),
@@ -21,7 +21,7 @@ FLUXLET_KERNEL(bias_gradient, float) {
 }
 
 // dy, y -> the gradient before the ReLU, dbias
-FLUXLET_KERNEL(relu_bias_gradient, float) {
+FLUXLET_KERNEL(relu_bias_gradient, float, BFloat16, Float16) {
   const Shape shape = call.input_shape(0);
   const T *dy = call.input<T>(0, shape), *y = call.input<T>(1, shape);
   T* passed = call.output<T>(0, shape);

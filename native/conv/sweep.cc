@@ -74,7 +74,7 @@ std::vector<Sweep> backward_sweeps(const Convolution& conv) {
 void pack_filter(const Sweep& sweep, const float* filter, int64_t group, Range depth, Range columns,
                  float* panel, int64_t step) {
   const FilterBlock block(sweep, group, depth, columns);
-  const auto copy = sweep.transposed ? pack_transposed : pack;
+  const auto copy = sweep.transposed ? pack_transposed<float> : pack<float>;
   sweep.for_each_tap([&](int64_t tap) {
     copy(filter + block.corner + tap, block.row_step, depth.size(), columns.size(), panel, step);
     panel += depth.size() * step;

@@ -66,12 +66,14 @@ struct Sweep {
   }
 };
 
-struct Operands {
-  const float* source;
-  const float* filter;
-  float* target;
+template <class T, class Weight = float>
+struct OperandsOf {
+  const T* source;
+  const Weight* filter;
+  T* target;
   Epilogue epilogue = {};
 };
+using Operands = OperandsOf<float>;
 
 Sweep forward_sweep(const Convolution& conv);
 

@@ -19,9 +19,10 @@ constexpr int64_t kSmallFilter = 64 * 64 * kRoom;
 // y or dx. A panel is some columns of one group; a step is some channels of one tap in depth.
 class TileSweep {
  public:
-  TileSweep(const Sweep& sweep, const Operands& operands)
+  template <class T>
+  TileSweep(const Sweep& sweep, const OperandsOf<T>& operands)
       : sweep_(sweep),
-        operands_(operands),
+        operands_{operands.source, operands.filter, operands.target, operands.epilogue},
         columns_(Pieces::of_size(sweep.columns, kColumns, kLanes)),
         keeps_filter_(sweep.axes[0].taps * sweep.depth * round_up(columns_.largest(), kLanes) <=
                           kSmallFilter &&
@@ -98,7 +99,12 @@ class TileSweep {
   }
 
   const Sweep sweep_;
-  const Operands operands_;
+  const struct {
+    Numbers source;
+    const float* filter;
+    Numbers target;
+    Epilogue epilogue;
+  } operands_;
   const Pieces columns_;
   const bool keeps_filter_;
   const Pieces channels_, blocks_;
@@ -107,7 +113,7 @@ class TileSweep {
 };
 
 // Sums over tiles in the transformed domain, and transforms back once.
-void sum_tiles(Team& team, const Convolution& conv, const float* x, const float* dy, float* dw) {
+void sum_tiles(Team& team, const Convolution& conv, Numbers x, Numbers dy, float* dw) {
   const Sweep sweep = forward_sweep(conv);
   const int64_t tiles = tile_count(sweep), depth_taps = sweep.axes[0].taps;
   const Pieces columns = Pieces::of_size(sweep.columns, kColumns, kLanes);
@@ -149,17 +155,17 @@ void sum_tiles(Team& team, const Convolution& conv, const float* x, const float*
   sums.add_up(team);
 }
 
-FLUXLET_KERNEL(winograd_conv_y, float) {
+FLUXLET_KERNEL(winograd_conv_y, float, BFloat16, Float16) {
   const auto [conv, operands] = read_forward<T>(call);
   TileSweep(forward_sweep(conv), operands).run(call.team);
 }
 
-FLUXLET_KERNEL(winograd_conv_dx, float) {
+FLUXLET_KERNEL(winograd_conv_dx, float, BFloat16, Float16) {
   const auto [conv, operands] = read_data_gradient<T>(call);
   TileSweep(backward_sweeps(conv).front(), operands).run(call.team);
 }
 
-FLUXLET_KERNEL(winograd_conv_dw, float) {
+FLUXLET_KERNEL(winograd_conv_dw, float, BFloat16, Float16) {
   const auto [conv, x, dy, dw] = read_filter_gradient<T>(call);
   sum_tiles(call.team, conv, x, dy, dw);
 }

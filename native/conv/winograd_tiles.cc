@@ -81,17 +81,17 @@ struct Reader {
   }
 };
 
-template <int kSize, void (*kLine)(const Vec (&)[kSize], Vec (&)[6])>
-void transform_tiles(const Sweep& sweep, const Array array, const float* data, Range tiles,
+template <int kSize, void (*kLine)(const Vec (&)[kSize], Vec (&)[6]), class T>
+void transform_tiles(const Sweep& sweep, const Array array, const T* data, Range tiles,
                      const Matrices to) {
   // Rows outside the array read these, at every column.
-  Scratch<> zeros((kSize - 1) * array.pitch + round_up(to.columns, kLanes));
-  for (int j = 0; j < kSize; ++j) std::fill_n(zeros + j * array.pitch, to.columns, 0.0f);
+  Scratch<T> zeros((kSize - 1) * array.pitch + round_up(to.columns, kLanes));
+  for (int j = 0; j < kSize; ++j) std::fill_n(zeros + j * array.pitch, to.columns, T{});
   for_each_band(sweep, array, kSize, tiles, [&](const Band band) FLUXLET_INLINE_LAMBDA {
     for (int64_t tile = band.tiles.begin, left = band.left; tile < band.tiles.end;
          ++tile, left += 4) {
       const int64_t first = std::clamp<int64_t>(left, 0, array.w.size - 1);
-      const float* rows[kSize];
+      const T* rows[kSize];
       FLUXLET_UNROLL
       for (int i = 0; i < kSize; ++i) {
         const int64_t offset = band.first_row_offset + i * array.row_step() + first * array.pitch;
@@ -112,7 +112,34 @@ void transform_tiles(const Sweep& sweep, const Array array, const float* data, R
   });
 }
 
-void request(const Sweep& sweep, const Array array, int64_t size, const float* data, Range tiles,
+template <class T>
+void restore_tiles(const Sweep& sweep, const Matrices& matrices, Range tiles, Range channels,
+                   T* target, Epilogue all_channels) {
+  const Matrices from = matrices;
+  const Array array = Array::target(sweep);
+  const Epilogue epilogue = all_channels.from_column(channels.begin);
+  const Vec floor = splat(epilogue.relu ? 0 : -__builtin_inff());
+  for_each_band(sweep, array, 4, tiles, [&](const Band band) FLUXLET_INLINE_LAMBDA {
+    for (int64_t tile = band.tiles.begin, left = band.left; tile < band.tiles.end;
+         ++tile, left += 4) {
+      T* corner = target + band.first_row_offset + left * array.pitch + channels.begin;
+      const int64_t rows = band.rows.end, columns = array.w.size - left;
+      for_each_vector(from.columns, [&](int64_t c, int64_t lanes) FLUXLET_INLINE_LAMBDA {
+        const Vec bias = epilogue.load_bias(c, lanes);
+        T* pixel = nullptr;
+        const auto put = [&](int i, int j, Vec sum) FLUXLET_INLINE_LAMBDA {
+          if (i >= rows || j >= columns) return;
+          i == 0 ? void(pixel = corner + c + j * array.pitch) : step_on(pixel, array.row_step());
+          store(pixel, larger(floor, sum + bias), lanes);
+        };
+        transform<6, 4, from_products>(Reader{from.at(tile, c), from.point_step}, put);
+      });
+    }
+  });
+}
+
+template <class T>
+void request(const Sweep& sweep, const Array array, int64_t size, const T* data, Range tiles,
              int64_t channels, Lookahead& lookahead) {
   int64_t requested = 0;  // Whole rows that a band shares with the one above are asked for once.
   for_each_band(sweep, array, size, tiles, [&](const Band& band) {
@@ -178,52 +205,40 @@ Sweep at_depth_tap(Sweep sweep, int64_t tap) {
   return sweep;
 }
 
-void transform_source(const Sweep& sweep, const float* source, Range tiles, Range channels,
+void transform_source(const Sweep& sweep, Numbers source, Range tiles, Range channels,
                       const Matrices& to) {
-  transform_tiles<6, from_inputs>(sweep, Array::source(sweep), source + channels.begin, tiles, to);
-}
-
-void transform_target(const Sweep& sweep, const float* target, Range tiles, Range channels,
-                      const Matrices& to) {
-  transform_tiles<4, from_gradients>(sweep, Array::target(sweep), target + channels.begin, tiles,
-                                     to);
-}
-
-void restore_target(const Sweep& sweep, const Matrices& matrices, Range tiles, Range channels,
-                    float* target, Epilogue all_channels) {
-  const Matrices from = matrices;
-  const Array array = Array::target(sweep);
-  const Epilogue epilogue = all_channels.from_column(channels.begin);
-  const Vec floor = splat(epilogue.relu ? 0 : -__builtin_inff());
-  for_each_band(sweep, array, 4, tiles, [&](const Band band) FLUXLET_INLINE_LAMBDA {
-    for (int64_t tile = band.tiles.begin, left = band.left; tile < band.tiles.end;
-         ++tile, left += 4) {
-      float* corner = target + band.first_row_offset + left * array.pitch + channels.begin;
-      const int64_t rows = band.rows.end, columns = array.w.size - left;
-      for_each_vector(from.columns, [&](int64_t c, int64_t lanes) FLUXLET_INLINE_LAMBDA {
-        const Vec bias = epilogue.load_bias(c, lanes);
-        float* pixel = nullptr;
-        const auto put = [&](int i, int j, Vec sum) FLUXLET_INLINE_LAMBDA {
-          if (i >= rows || j >= columns) return;
-          i == 0 ? void(pixel = corner + c + j * array.pitch) : step_on(pixel, array.row_step());
-          store(pixel, larger(floor, sum + bias), lanes);
-        };
-        transform<6, 4, from_products>(Reader{from.at(tile, c), from.point_step}, put);
-      });
-    }
+  source.visit([&](auto* data) {
+    transform_tiles<6, from_inputs>(sweep, Array::source(sweep), data + channels.begin, tiles, to);
   });
 }
 
-void request_source(const Sweep& sweep, const float* source, Range tiles, Range channels,
-                    Lookahead& lookahead) {
-  request(sweep, Array::source(sweep), 6, source + channels.begin, tiles, channels.size(),
-          lookahead);
+void transform_target(const Sweep& sweep, Numbers target, Range tiles, Range channels,
+                      const Matrices& to) {
+  target.visit([&](auto* data) {
+    transform_tiles<4, from_gradients>(sweep, Array::target(sweep), data + channels.begin, tiles,
+                                       to);
+  });
 }
 
-void request_target(const Sweep& sweep, const float* target, Range tiles, Range channels,
+void restore_target(const Sweep& sweep, const Matrices& from, Range tiles, Range channels,
+                    Numbers target, Epilogue epilogue) {
+  target.visit([&](auto* data) { restore_tiles(sweep, from, tiles, channels, data, epilogue); });
+}
+
+void request_source(const Sweep& sweep, Numbers source, Range tiles, Range channels,
                     Lookahead& lookahead) {
-  request(sweep, Array::target(sweep), 4, target + channels.begin, tiles, channels.size(),
-          lookahead);
+  source.visit([&](auto* data) {
+    request(sweep, Array::source(sweep), 6, data + channels.begin, tiles, channels.size(),
+            lookahead);
+  });
+}
+
+void request_target(const Sweep& sweep, Numbers target, Range tiles, Range channels,
+                    Lookahead& lookahead) {
+  target.visit([&](auto* data) {
+    request(sweep, Array::target(sweep), 4, data + channels.begin, tiles, channels.size(),
+            lookahead);
+  });
 }
 
 void transform_filter(const Sweep& sweep, const float* filter, int64_t group, Range depth,

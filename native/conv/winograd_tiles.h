@@ -3,6 +3,7 @@
 
 #include "conv/sweep.h"
 #include "conv/winograd_product.h"
+#include "simd/half.h"
 
 namespace fluxlet::winograd {
 
@@ -13,17 +14,17 @@ int64_t tile_count(const Sweep& sweep);
 Sweep at_depth_tap(Sweep sweep, int64_t tap);
 
 // These three have a row for each tile, and a column for each of the array's `channels`.
-void transform_source(const Sweep& sweep, const float* source, Range tiles, Range channels,
+void transform_source(const Sweep& sweep, Numbers source, Range tiles, Range channels,
                       const Matrices& to);
-void transform_target(const Sweep& sweep, const float* target, Range tiles, Range channels,
+void transform_target(const Sweep& sweep, Numbers target, Range tiles, Range channels,
                       const Matrices& to);
 void restore_target(const Sweep& sweep, const Matrices& from, Range tiles, Range channels,
-                    float* target, Epilogue epilogue);
+                    Numbers target, Epilogue epilogue);
 
 // Asks for what those three will touch.
-void request_source(const Sweep& sweep, const float* source, Range tiles, Range channels,
+void request_source(const Sweep& sweep, Numbers source, Range tiles, Range channels,
                     Lookahead& lookahead);
-void request_target(const Sweep& sweep, const float* target, Range tiles, Range channels,
+void request_target(const Sweep& sweep, Numbers target, Range tiles, Range channels,
                     Lookahead& lookahead);
 
 // These two have a row for each of `depth` and a column for each of `columns`, within `group`.

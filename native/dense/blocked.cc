@@ -28,6 +28,7 @@ struct Blocks {
 };
 
 Blocks choose_blocks(const Matmul& m, int64_t threads) {
+  const bool copies_a = m.a_transposed || !m.a.as<float>();
   const int64_t unit = m.a_transposed ? kLanes : 6;
   Blocks blocks = {Pieces::of_size(m.rows, kBlockRows, unit),
                    Pieces::of_size(m.columns, kBlockColumns, kPanel),
@@ -38,7 +39,7 @@ Blocks choose_blocks(const Matmul& m, int64_t threads) {
     const int64_t height = blocks.rows.largest(), width = blocks.columns.largest();
     const bool enough = blocks.count() % threads == 0;
     const int64_t least = enough ? 192 : 24;
-    if (width > kPanel && (!m.a_transposed || width >= std::max(height, least))) {
+    if (width > kPanel && (!copies_a || width >= std::max(height, least))) {
       blocks.columns = Pieces(m.columns, 2 * blocks.columns.count(), kPanel);
     } else if (height >= least) {
       blocks.rows = Pieces(m.rows, 2 * blocks.rows.count(), unit);
@@ -54,16 +55,36 @@ Blocks choose_blocks(const Matmul& m, int64_t threads) {
 }
 
 void pack_panels(const Matmul& m, Range depth, Range columns, float* panels) {
-  if (!m.b_transposed) return pack_strips<kPanel>(m.b, m.columns, depth, columns, panels);
-  const float* from = m.b + columns.begin * m.depth + depth.begin;
-  pack_transposed(from, m.depth, depth.size(), columns.size(), panels, kPanel);
+  m.b.visit([&](const auto* b) {
+    if (!m.b_transposed) return pack_strips<kPanel>(b, m.columns, depth, columns, panels);
+    const auto* from = b + columns.begin * m.depth + depth.begin;
+    pack_transposed(from, m.depth, depth.size(), columns.size(), panels, kPanel);
+  });
+}
+
+// Widened rows lie a cache line further apart than they must, to fall into different sets.
+int64_t widened_step(int64_t depth) { return round_up(depth, 16) + 16; }
+
+int64_t copy_size(const Matmul& m, int64_t rows, int64_t depth) {
+  if (m.a_transposed) return depth * round_up(rows, kStripRows);
+  return m.a.as<float>() ? 0 : rows * widened_step(depth);
+}
+
+void copy_a(const Matmul& m, Range rows, Range depth, float* strips) {
+  if (m.a.as<float>() && !m.a_transposed) return;
+  m.a.visit([&](const auto* a) {
+    if (m.a_transposed) return pack_strips<kStripRows>(a, m.rows, depth, rows, strips);
+    const auto* from = a + rows.begin * m.depth + depth.begin;
+    pack(from, m.depth, rows.size(), depth.size(), strips, widened_step(depth.size()));
+  });
 }
 
 // `p` comes with everything but a and the rows.
 void multiply_panel(const Matmul& m, Product<Stride> p, Range rows, Range depth, float* strips) {
   if (!m.a_transposed) {
-    p.rows = rows.size(), p.a = m.a + rows.begin * m.depth + depth.begin;
-    p.a_rows = {m.depth}, p.a_depth = {1};
+    const float* a = m.a.as<float>();
+    p.rows = rows.size(), p.a = a ? a + rows.begin * m.depth + depth.begin : strips;
+    p.a_rows = {a ? m.depth : widened_step(depth.size())}, p.a_depth = {1};
     return multiply(p);
   }
   p.a_rows = {1}, p.a_depth = {kStripRows};
@@ -90,30 +111,31 @@ void multiply_block(const Matmul& m, Range rows, Range columns, Range part) {
   const Pieces depths = Pieces::of_size(part.size(), kBlockDepth, kLanes);
   const int64_t packed = m.b_transposed ? kPanel : kPackedColumns;
   Scratch<> panels(depths.largest() * packed);
-  Scratch<> strips(m.a_transposed ? depths.largest() * round_up(rows.size(), kStripRows) : 0);
+  Scratch<> strips(copy_size(m, rows.size(), depths.largest()));
+  float* c = m.c.numbers.as<float>();
+  const int64_t sums_step = c ? m.columns : widened_step(columns.size());
+  Scratch<> room(c ? 0 : rows.size() * sums_step);
+  float* sums = c ? c + rows.begin * m.columns + columns.begin : room.data();
+  const bool tiles_finish = c && m.c.activation <= Activation::kRelu;
   for (int64_t d = 0; d < depths.count(); ++d) {
     const Range depth = {part.begin + depths[d].begin, part.begin + depths[d].end};
-    if (m.a_transposed) pack_strips<kStripRows>(m.a, m.rows, depth, rows, strips);
+    copy_a(m, rows, depth, strips);
     for (int64_t j = columns.begin; j < columns.end; j += kPanel) {
       const int64_t within = (j - columns.begin) % packed;
       if (within == 0) pack_panels(m, depth, {j, std::min(j + packed, columns.end)}, panels);
       Product<Stride> p = {};
       p.depth = depth.size(), p.columns = std::min(kPanel, columns.end - j);
       p.b = panels + within * depth.size(), p.b_step = kPanel;
-      p.c = m.c + rows.begin * m.columns + j, p.c_rows = {m.columns};
+      p.c = sums + (j - columns.begin), p.c_rows = {sums_step};
       p.accumulate = d > 0;
-      if (depth.end == part.end) {
-        p.epilogue = Epilogue{m.bias, m.activation == Activation::kRelu}.from_column(j);
+      if (tiles_finish && depth.end == part.end) {
+        p.epilogue = Epilogue{m.c.bias, m.c.activation == Activation::kRelu}.from_column(j);
       }
       multiply_panel(m, p, rows, depth, strips);
       if (m.b_sums && rows.begin == 0) sum_panel_rows(p, m.b_sums + j);
     }
   }
-  if (m.activation <= Activation::kRelu) return;  // The tiles have applied it.
-  const int64_t together = columns.size() == m.columns ? rows.size() : 1;
-  for (int64_t i = rows.begin; i < rows.end; i += together) {
-    activate(m, i * m.columns + columns.begin, together * columns.size());
-  }
+  if (!tiles_finish) m.c.finish(sums, sums_step, rows, columns);
 }
 
 }  // namespace
@@ -121,13 +143,13 @@ void multiply_block(const Matmul& m, Range rows, Range columns, Range part) {
 void multiply_in_blocks(Team& team, const Matmul& m) {
   const int64_t work = m.rows * m.depth * round_up(m.columns, kLanes) / kLanes;
   const Blocks blocks = choose_blocks(m, threads_for(team, work));
-  const PartialSums c(m.c, m.rows * m.columns, blocks.parts.count());
+  const PartialSums c(m.c.numbers.as<float>(), m.rows * m.columns, blocks.parts.count());
   const PartialSums b_sums(m.b_sums, m.columns, blocks.parts.count());
   share(team, work, blocks.count(), [&](int64_t item) {
     const Range columns = blocks.columns[take_digit(item, blocks.columns.count())];
     const Range rows = blocks.rows[take_digit(item, blocks.rows.count())];
     Matmul part = m;
-    part.c = c[item], part.b_sums = b_sums[item];
+    if (item > 0) part.c.numbers = c[item], part.b_sums = b_sums[item];
     multiply_block(part, rows, columns, blocks.parts[item]);
   });
   c.add_up(team);

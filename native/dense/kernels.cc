@@ -6,8 +6,8 @@ namespace fluxlet {
 
 // x, w, bias? -> y, slopes?
 // Options: `transposed` (w is stored as (outputs, inputs)), `activation`, and whether to give
-// `slopes`.
-FLUXLET_KERNEL(dense, float) {
+// `slopes`. The bias is float. In bfloat16 both kernels also take the option `instructions`.
+FLUXLET_KERNEL(dense, float, BFloat16, Float16) {
   const bool transposed = call.option<bool>("transposed");
   const Shape x = call.input_shape(0);
   const int64_t inputs = x[-1], outputs = call.input_shape(1)[transposed ? 0 : 1];
@@ -20,21 +20,26 @@ FLUXLET_KERNEL(dense, float) {
               false,
               call.input<T>(1, w),
               transposed,
-              call.output<T>(0, y)};
-  m.bias = call.optional_input<T>(2, {outputs});
-  m.activation = activation_named(call.option<std::string_view>("activation"));
-  m.slopes = call.option<bool>("slopes") ? call.output<T>(1, y) : nullptr;
+              {call.output<T>(0, y), outputs}};
+  m.c.bias = call.optional_input<float>(2, {outputs});
+  m.c.activation = activation_named(call.option<std::string_view>("activation"));
+  // `_type_of_slopes` in ops/kernels/dense.py says why.
+  using Slope = std::conditional_t<std::is_same_v<T, float>, float, Float16>;
+  m.c.slopes = call.option<bool>("slopes") ? call.output<Slope>(1, y) : nullptr;
+  m.instructions = bf16::instructions_for<T>(call);
   multiply(call.team, m);
 }
 
 // x, dy -> dw, dbias
-FLUXLET_KERNEL(dense_grad_weight, float) {
+FLUXLET_KERNEL(dense_grad_weight, float, BFloat16, Float16) {
   const Shape x = call.input_shape(0);
   const int64_t inputs = x[-1], outputs = call.input_shape(1)[-1];
   const T* dy = call.input<T>(1, x.with(-1, outputs));
   float* dw = call.output<float>(0, {inputs, outputs});
-  Matmul m = {inputs, x.leading().size(), outputs, call.input<T>(0, x), true, dy, false, dw};
+  Matmul m = {inputs, x.leading().size(), outputs, call.input<T>(0, x), true, dy,
+              false,  {dw, outputs}};
   m.b_sums = call.output<float>(1, {outputs});
+  m.instructions = bf16::instructions_for<T>(call);
   multiply(call.team, m);
 }
 

@@ -16,12 +16,13 @@ constexpr int64_t kPieceSize = 1 << 16;  // Numbers of b: long enough for the pr
 constexpr int64_t kMostParts = 16;
 
 // Reading a vector from memory takes about as long as this many instructions.
-int64_t work_of(const Matmul& m) { return (m.rows + 8) * m.depth * m.columns / kLanes; }
+int64_t work_of(const FewRows& m) { return (m.rows + 8) * m.depth * m.columns / kLanes; }
 
 // Adds to `sums` the terms of kCount rows of b, `apart` rows from each other.
-template <int kCount>
-void add_terms(const Matmul& m, int64_t first, int64_t apart, Range columns, float* sums) {
-  const float* b = m.b + first * m.columns + columns.begin;
+template <int kCount, class T>
+void add_terms(const FewRows& m, const T* b, int64_t first, int64_t apart, Range columns,
+               float* sums) {
+  b += first * m.columns + columns.begin;
   const int64_t step = apart * m.columns;
   for (int64_t i = 0; i < m.rows; ++i) {
     Vec factors[kCount];
@@ -37,7 +38,8 @@ void add_terms(const Matmul& m, int64_t first, int64_t apart, Range columns, flo
 }
 
 // c is a weighted sum of b's rows. Each part of the depth has sums of its own.
-void combine_rows(Team& team, const Matmul& m) {
+template <class T>
+void combine_rows(Team& team, const FewRows& m, const T* b) {
   const int64_t size = m.rows * m.columns;
   const Pieces parts(m.depth, std::min(kMostParts, m.depth * m.columns / kPieceSize), kStreams);
   const Pieces spans = Pieces::of_size(m.columns, 4096 / m.rows, kLanes);
@@ -48,19 +50,20 @@ void combine_rows(Team& team, const Matmul& m) {
     const auto [begin, end] = parts[part];
     const int64_t apart = (end - begin) / kStreams;
     for (int64_t k = begin; k < begin + apart; ++k) {
-      for (int64_t s = 0; s < spans.count(); ++s) add_terms<kStreams>(m, k, apart, spans[s], sums);
+      for (int64_t s = 0; s < spans.count(); ++s)
+        add_terms<kStreams>(m, b, k, apart, spans[s], sums);
     }
     for (int64_t k = begin + apart * kStreams; k < end; ++k) {
-      add_terms<1>(m, k, 0, {0, m.columns}, sums);
+      add_terms<1>(m, b, k, 0, {0, m.columns}, sums);
     }
   });
   partial.add_up(team);
 }
 
 // Fills kCount columns of c, `apart` columns from each other.
-template <int kCount>
-void dot_columns(const Matmul& m, int64_t first, int64_t apart) {
-  const float* b = m.b + first * m.depth;
+template <int kCount, class T>
+void dot_columns(const FewRows& m, const T* b, int64_t first, int64_t apart) {
+  b += first * m.depth;
   const int64_t step = apart * m.depth;
   for (int64_t i = 0; i < m.rows; ++i) {
     Vec sums[kCount] = {};
@@ -75,21 +78,22 @@ void dot_columns(const Matmul& m, int64_t first, int64_t apart) {
 }
 
 // With b transposed, each number of c is the dot product of two stored rows.
-void dot_rows(Team& team, const Matmul& m) {
+template <class T>
+void dot_rows(Team& team, const FewRows& m, const T* b) {
   const int64_t wanted = std::min(m.depth * m.columns / kPieceSize, kMostParts * team.threads());
   const Pieces pieces(m.columns, wanted, kStreams);
   share(team, work_of(m), pieces.count(), [&](int64_t piece) {
     const auto [begin, end] = pieces[piece];
     const int64_t apart = (end - begin) / kStreams;
-    for (int64_t j = begin; j < begin + apart; ++j) dot_columns<kStreams>(m, j, apart);
-    for (int64_t j = begin + apart * kStreams; j < end; ++j) dot_columns<1>(m, j, 0);
+    for (int64_t j = begin; j < begin + apart; ++j) dot_columns<kStreams>(m, b, j, apart);
+    for (int64_t j = begin + apart * kStreams; j < end; ++j) dot_columns<1>(m, b, j, 0);
   });
 }
 
 }  // namespace
 
-void multiply_streaming(Team& team, const Matmul& m) {
-  m.b_transposed ? dot_rows(team, m) : combine_rows(team, m);
+void multiply_streaming(Team& team, const FewRows& m) {
+  m.b.visit([&](auto* b) { m.b_transposed ? dot_rows(team, m, b) : combine_rows(team, m, b); });
 }
 
 }  // namespace fluxlet

@@ -1,16 +1,18 @@
 #include <algorithm>
 
 #include "gemm/product.h"
+#include "simd/half.h"
 
 namespace fluxlet {
 
-void pack(const float* from, int64_t from_step, int64_t depth, int64_t columns, float* panel,
+template <class T>
+void pack(const T* from, int64_t from_step, int64_t depth, int64_t columns, float* panel,
           int64_t step) {
   // The hardware does not see short runs that lie pages apart as a stream.
   constexpr int64_t kRowsAhead = 8;
   for (int64_t k = 0; k < depth; ++k) {
-    const float* row = from + k * from_step;
-    const float* ahead = from + std::min(k + kRowsAhead, depth - 1) * from_step;
+    const T* row = from + k * from_step;
+    const T* ahead = from + std::min(k + kRowsAhead, depth - 1) * from_step;
     for (int64_t j = 0; j < columns; j += kLanes) {
       __builtin_prefetch(ahead + j);
       store(panel + k * step + j, load(row + j, columns - j));
@@ -18,8 +20,9 @@ void pack(const float* from, int64_t from_step, int64_t depth, int64_t columns, 
   }
 }
 
-void pack_transposed(const float* from, int64_t from_step, int64_t depth, int64_t columns,
-                     float* panel, int64_t step) {
+template <class T>
+void pack_transposed(const T* from, int64_t from_step, int64_t depth, int64_t columns, float* panel,
+                     int64_t step) {
   for (int64_t j = 0; j < columns; j += kLanes) {
     for (int64_t k = 0; k < depth; k += kLanes) {
       Vec square[kLanes];
@@ -35,5 +38,12 @@ void pack_transposed(const float* from, int64_t from_step, int64_t depth, int64_
     }
   }
 }
+
+template void pack(const float*, int64_t, int64_t, int64_t, float*, int64_t);
+template void pack(const BFloat16*, int64_t, int64_t, int64_t, float*, int64_t);
+template void pack(const Float16*, int64_t, int64_t, int64_t, float*, int64_t);
+template void pack_transposed(const float*, int64_t, int64_t, int64_t, float*, int64_t);
+template void pack_transposed(const BFloat16*, int64_t, int64_t, int64_t, float*, int64_t);
+template void pack_transposed(const Float16*, int64_t, int64_t, int64_t, float*, int64_t);
 
 }  // namespace fluxlet

@@ -55,26 +55,30 @@ void multiply(const Product<Table>& product);
 // The same with a[a_rows[i] + a_depth[k] + j], so rows of A are read in whole vectors too.
 void multiply_lanewise(const Product<Table>& product);
 
+// The pack functions read float or half precision.
+
 // panel[k * step + j] = from[k * from_step + j], with zeros up to a whole vector.
-void pack(const float* from, int64_t from_step, int64_t depth, int64_t columns, float* panel,
+template <class T>
+void pack(const T* from, int64_t from_step, int64_t depth, int64_t columns, float* panel,
           int64_t step);
 
 // panel[k * step + j] = from[j * from_step + k], with zeros up to a whole vector.
-void pack_transposed(const float* from, int64_t from_step, int64_t depth, int64_t columns,
-                     float* panel, int64_t step);
+template <class T>
+void pack_transposed(const T* from, int64_t from_step, int64_t depth, int64_t columns, float* panel,
+                     int64_t step);
 
 // How many columns to give `pack_strips` at a time.
 constexpr int64_t kPackedColumns = 128;
 
 // Copies rows of a matrix into strips of kWidth columns, one after another, padded with zeros. It
 // reads in the order of memory, which is what the hardware prefetches best.
-template <int64_t kWidth>
-void pack_strips(const float* matrix, int64_t step, Range rows, Range columns, float* strips) {
+template <int64_t kWidth, class T>
+void pack_strips(const T* matrix, int64_t step, Range rows, Range columns, float* strips) {
   constexpr int64_t kRowsAhead = 4;
   const int64_t width = columns.size(), strip_size = rows.size() * kWidth;
   for (int64_t k = rows.begin; k < rows.end; ++k, strips += kWidth) {
-    const float* from = matrix + k * step + columns.begin;
-    const float* ahead = matrix + std::min(k + kRowsAhead, rows.end - 1) * step + columns.begin;
+    const T* from = matrix + k * step + columns.begin;
+    const T* ahead = matrix + std::min(k + kRowsAhead, rows.end - 1) * step + columns.begin;
     float* to = strips;
     int64_t j = 0;
     for (; j + kWidth <= width; j += kWidth, to += strip_size) {

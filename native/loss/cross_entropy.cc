@@ -4,6 +4,7 @@
 #include "kernel.h"
 #include "parallel/range.h"
 #include "parallel/share.h"
+#include "simd/half.h"
 #include "simd/sums.h"
 
 namespace fluxlet {
@@ -43,7 +44,7 @@ void for_each_row(Team& team, const Shape& logits, const Body& body) {
 }  // namespace
 
 // logits, labels (int32) -> losses, peaks, totals. A label out of range makes the total NaN.
-FLUXLET_KERNEL(cross_entropy, float) {
+FLUXLET_KERNEL(cross_entropy, float, BFloat16, Float16) {
   const Shape shape = call.input_shape(0), rows = shape.leading();
   const int64_t classes = shape[-1];
   const T* logits = call.input<T>(0, shape);
@@ -63,7 +64,7 @@ FLUXLET_KERNEL(cross_entropy, float) {
 }
 
 // logits, labels, peaks, totals, dlosses -> dlogits, which may take the place of the logits.
-FLUXLET_KERNEL(cross_entropy_grad, float) {
+FLUXLET_KERNEL(cross_entropy_grad, float, BFloat16, Float16) {
   const Shape shape = call.input_shape(0), rows = shape.leading();
   const int64_t classes = shape[-1];
   const T* logits = call.input<T>(0, shape);
@@ -77,10 +78,15 @@ FLUXLET_KERNEL(cross_entropy_grad, float) {
     const int32_t label = labels[i];
     const float peak = peaks[i], dloss = dlosses[i];
     const float factor = dloss / totals[i];
+    const auto term = [&](Vec logit)
+                          FLUXLET_INLINE_LAMBDA { return factor * exp(shifted(logit, peak)); };
+    // The label's two terms nearly cancel, so they must not be rounded apart.
+    const bool valid = label >= 0 && label < classes;
+    const float chosen = valid ? term(splat(float(x[label])))[0] : 0;
     for_each_vector(classes, [&](int64_t j, int64_t lanes) FLUXLET_INLINE_LAMBDA {
-      store(dx + j, factor * exp(shifted(load(x + j, lanes), peak)), lanes);
+      store(dx + j, term(load(x + j, lanes)), lanes);
     });
-    if (label >= 0 && label < classes) dx[label] = T(float(dx[label]) - dloss);
+    if (valid) dx[label] = T(chosen - dloss);
   });
 }
 

@@ -58,7 +58,7 @@ class Normalization {
 // x -> mean, var
 // One pass, about the mean of a sample of rows: that is near enough the true mean for the squares
 // not to cancel.
-FLUXLET_KERNEL(batch_moments, float) {
+FLUXLET_KERNEL(batch_moments, float, BFloat16, Float16) {
   const Shape shape = call.input_shape(0);
   const Channels channels(call.team, shape);
   const T* x = call.input<T>(0, shape);
@@ -85,7 +85,7 @@ FLUXLET_KERNEL(batch_moments, float) {
   }
 }
 
-FLUXLET_KERNEL(batch_normalize, float) {
+FLUXLET_KERNEL(batch_normalize, float, BFloat16, Float16) {
   const Shape shape = call.input_shape(0);
   const Channels channels(call.team, shape);
   const Normalization<T> normalization(call, shape, channels);
@@ -97,7 +97,7 @@ FLUXLET_KERNEL(batch_normalize, float) {
 }
 
 // With dy as the next input, gives the gradients of the weight and the bias.
-FLUXLET_KERNEL(batch_norm_sums, float) {
+FLUXLET_KERNEL(batch_norm_sums, float, BFloat16, Float16) {
   const Shape shape = call.input_shape(0);
   const Channels channels(call.team, shape);
   const Normalization<T> normalization(call, shape, channels);
@@ -117,7 +117,7 @@ FLUXLET_KERNEL(batch_norm_sums, float) {
 
 // With dy and those two sums as the next inputs, gives dx. The sums are over as many arrays like x
 // as the option `shards` says.
-FLUXLET_KERNEL(batch_norm_gradient, float) {
+FLUXLET_KERNEL(batch_norm_gradient, float, BFloat16, Float16) {
   const Shape shape = call.input_shape(0);
   const Channels channels(call.team, shape);
   const Normalization<T> normalization(call, shape, channels);

@@ -11,7 +11,7 @@
 #include "parallel/range.h"
 #include "parallel/scratch.h"
 #include "parallel/share.h"
-#include "simd/math.h"
+#include "simd/half.h"
 
 namespace fluxlet {
 

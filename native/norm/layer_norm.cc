@@ -7,6 +7,7 @@
 #include "parallel/range.h"
 #include "parallel/scratch.h"
 #include "parallel/share.h"
+#include "simd/half.h"
 #include "simd/sums.h"
 
 namespace fluxlet {
@@ -79,7 +80,7 @@ FLUXLET_INLINE void backward_row(const Rows& rows, const T* x, const float* weig
 }  // namespace
 
 // x, weight?, bias? -> y
-FLUXLET_KERNEL(layer_norm, float) {
+FLUXLET_KERNEL(layer_norm, float, BFloat16, Float16) {
   const Shape shape = call.input_shape(0);
   const Rows rows(call, shape);
   const Pieces pieces = rows.pieces();
@@ -101,7 +102,7 @@ FLUXLET_KERNEL(layer_norm, float) {
 }
 
 // x, weight?, dy -> dx, dweight, dbias
-FLUXLET_KERNEL(layer_norm_grad, float) {
+FLUXLET_KERNEL(layer_norm_grad, float, BFloat16, Float16) {
   const Shape shape = call.input_shape(0);
   const Rows rows(call, shape);
   const Pieces pieces = rows.pieces();

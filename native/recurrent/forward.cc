@@ -1,31 +1,36 @@
 // A gated recurrent layer over whole sequences, given the input's term of each gate.
 //
 // lengths?, terms, h, c?, hidden weight, hidden bias? -> y, last h, last c, gates?, memos?
-// The option `keep` asks for gates and memos. The gates may take the terms' place.
+// The option `keep` asks for gates and memos. They are float, as is the last state,
+// and the gates may take the place of float terms. In bfloat16 it takes the option `instructions`.
 #include <algorithm>
 
 #include "gemm/product.h"
 #include "parallel/scratch.h"
 #include "recurrent/cells.h"
 #include "recurrent/schedule.h"
+#include "recurrent/tiled_weight.h"
 
 namespace fluxlet::recurrent {
 namespace {
 
 // A panel of the hidden weight holds every gate of one vector of units, and then their biases.
+// On the bfloat16 tiles it is two vectors wide, with a strip for each gate.
 template <class Cell, class T>
 class Forward {
  public:
   explicit Forward(const Call& call)
       : team_(call.team),
         n_(call, kGates),
-        panels_(ceil_div(n_.units, kLanes)),
+        tiled_(bf16::instructions_for<T>(call), n_.units, kGates * bf16::squares(n_.units)),
+        panel_units_(tiled_ ? bf16::kSide : kLanes),
+        panels_(ceil_div(n_.units, panel_units_)),
         terms_(call.input<T>(1, n_.sequence(kGates))),
         first_h_(call.input<T>(2, n_.state())),
         first_c_(Cell::kHasCell ? call.input<T>(3, n_.state()) : nullptr),
         hidden_weight_(call.input<T>(4, {n_.units, kGates * n_.units})),
         hidden_bias_(call.optional_input<T>(5, {kGates * n_.units})),
-        weight_(panels_ * (n_.units + 1) * kWidth),
+        weight_(tiled_ ? 0 : panels_ * (n_.units + 1) * kWidth),
         y_(call.output<T>(0, n_.sequence())),
         h_(call.output<float>(1, n_.state())),
         c_(Cell::kHasCell ? call.output<float>(2, n_.state()) : nullptr) {
@@ -35,11 +40,11 @@ class Forward {
   }
 
   void run() {
-    std::copy_n(first_h_, n_.examples * n_.units, h_);
-    if (c_) std::copy_n(first_c_, n_.examples * n_.units, c_);
+    convert(first_h_, n_.examples * n_.units, h_);
+    if (c_) convert(first_c_, n_.examples * n_.units, c_);
     const Pieces runs(panels_, team_.threads());
     share(team_, 8 * kGates * n_.units * panels_, runs.count(),
-          [&](int64_t i) { pack_panels(runs[i]); });
+          [&](int64_t i) { tiled_ ? pack_strips(runs[i]) : pack_panels(runs[i]); });
     run_turns(team_, n_, kGates, n_.steps, panels_,
               [&](int64_t t, Range examples, Range panels) { step(t, examples, panels); });
   }
@@ -62,33 +67,44 @@ class Forward {
     }
   }
 
-  // All products come first, so that each example's distant rows are then visited just once.
-  void step(int64_t t, Range examples, Range panels) const {
-    const int64_t units = n_.units, width = panels.size() * kWidth + 16;
+  void pack_strips(Range panels) const {
+    const BFloat16* weight = Numbers(hidden_weight_).as<BFloat16>();
+    for (int64_t strip = panels.begin * kGates; strip < panels.end * kGates; ++strip) {
+      const int64_t unit = strip / kGates * bf16::kSide, column = strip % kGates * n_.units + unit;
+      tiled_.pack(strip, {weight + column, false, {kGates * n_.units}},
+                  std::min(bf16::kSide, n_.units - unit));
+    }
+  }
+
+  void multiply_hidden(int64_t t, Range examples, Range panels, float* sums, int64_t width) const {
+    const int64_t units = n_.units, count = examples.size();
     const int64_t h_step = t == 0 ? units : n_.steps * units;
     const T* old_h = (t == 0 ? first_h_ : y_ + (t - 1) * units) + examples.begin * h_step;
-    Scratch<> hidden(examples.size() * width);
-    for (int64_t i = 0; i < panels.size() && n_.any_live(examples, t); ++i) {
-      const float* b = panel_at(panels.begin + i);
+    const Range strips = {panels.begin * kGates, panels.end * kGates};
+    if (tiled_) return tiled_.multiply(old_h, h_step, count, strips, sums, width);
+    const WideRows h(old_h, h_step, count, units);
+    for (int64_t panel = panels.begin; panel < panels.end; ++panel, sums += kWidth) {
+      const float* b = panel_at(panel);
       const Epilogue bias = {hidden_bias_ ? b + units * kWidth : nullptr};
-      multiply(Product<Stride>{examples.size(),
-                               units,
-                               kWidth,
-                               old_h,
-                               {h_step},
-                               {1},
-                               b,
-                               kWidth,
-                               hidden + i * kWidth,
-                               {width},
-                               false,
-                               bias});
+      multiply(Product<Stride>{
+          count, units, kWidth, h.data, {h.step}, {1}, b, kWidth, sums, {width}, false, bias});
     }
+  }
+
+  // All products come first, so that each example's distant rows are then visited just once.
+  void step(int64_t t, Range examples, Range panels) const {
+    const int64_t width = panels.size() * kGates * panel_units_ + 16;
+    Scratch<> hidden(round_up(examples.size(), tiled_ ? bf16::kSide : 1) * width);
+    if (n_.any_live(examples, t)) multiply_hidden(t, examples, panels, hidden, width);
     for (int64_t example = examples.begin; example < examples.end; ++example) {
-      const Vec* sums = reinterpret_cast<Vec*>(hidden + (example - examples.begin) * width);
-      for (int64_t panel = panels.begin; panel < panels.end; ++panel, sums += kGates) {
-        prefetch(t, std::min(example + kExamplesAhead, examples.end - 1), panel * kLanes);
-        update(t, example, panel * kLanes, sums);
+      const float* sums = hidden + (example - examples.begin) * width;
+      for (int64_t panel = panels.begin; panel < panels.end;
+           ++panel, sums += kGates * panel_units_) {
+        const int64_t first = panel * panel_units_;
+        for (int64_t j = 0; j < std::min(panel_units_, n_.units - first); j += kLanes) {
+          prefetch(t, std::min(example + kExamplesAhead, examples.end - 1), first + j);
+          update(t, example, first + j, sums + j);
+        }
       }
     }
   }
@@ -102,13 +118,18 @@ class Forward {
     if (memos_) __builtin_prefetch(memos_ + row + unit, 1);
   }
 
-  FLUXLET_INLINE void update(int64_t t, int64_t example, int64_t unit, const Vec* hidden) const {
+  FLUXLET_INLINE void update(int64_t t, int64_t example, int64_t unit, const float* sums) const {
     const int64_t units = n_.units, lanes = units - unit, row = (example * n_.steps + t) * units;
     const int64_t at = example * units + unit, first_gate = row * kGates + unit;
     Vec gates[kGates] = {}, memo = {};
     State state = {};
     if (n_.live(example, t)) {
-      for (int g = 0; g < kGates; ++g) gates[g] = load(terms_ + first_gate + g * units, lanes);
+      Vec hidden[kGates];
+      for (int g = 0; g < kGates; ++g) {
+        gates[g] = load(terms_ + first_gate + g * units, lanes);
+        hidden[g] = load(sums + g * panel_units_);
+        if (tiled_ && hidden_bias_) hidden[g] += load(hidden_bias_ + g * units + unit, lanes);
+      }
       state = {load(h_ + at, lanes), Cell::kHasCell ? load(c_ + at, lanes) : Vec{}};
       memo = Cell::forward(gates, hidden, state);
       store(h_ + at, state.h, lanes);
@@ -122,7 +143,8 @@ class Forward {
 
   Team& team_;
   const Sizes n_;
-  const int64_t panels_;
+  const TiledWeight tiled_;
+  const int64_t panel_units_, panels_;
   const T *terms_, *first_h_, *first_c_, *hidden_weight_, *hidden_bias_;
   const Scratch<> weight_;
   T* y_;
@@ -131,7 +153,7 @@ class Forward {
 
 }  // namespace
 
-FLUXLET_KERNEL(lstm, float) { Forward<Lstm, T>(call).run(); }
-FLUXLET_KERNEL(gru, float) { Forward<Gru, T>(call).run(); }
+FLUXLET_KERNEL(lstm, float, BFloat16, Float16) { Forward<Lstm, T>(call).run(); }
+FLUXLET_KERNEL(gru, float, BFloat16, Float16) { Forward<Gru, T>(call).run(); }
 
 }  // namespace fluxlet::recurrent

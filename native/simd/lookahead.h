@@ -12,12 +12,14 @@ namespace fluxlet {
 
 class Lookahead {
  public:
-  // `runs` runs of `floats` numbers, `step` apart. Requests past a fixed number are dropped.
-  void add(const float* first, int64_t runs, int64_t step, int64_t floats) {
+  // `runs` runs of `count` numbers, `step` apart. Requests past a fixed number are dropped.
+  template <class T>
+  void add(const T* first, int64_t runs, int64_t step, int64_t count) {
     if (runs <= 0 || count_ == kMostRequests) return;
-    if (step == floats) floats *= runs, runs = 1;
-    requests_[count_++] = {first, runs, step, floats};
-    lines_ += runs * ((floats + kLine - 1) / kLine);
+    if (step == count) count *= runs, runs = 1;
+    constexpr int64_t kSize = sizeof(T);
+    requests_[count_++] = {reinterpret_cast<const char*>(first), runs, step * kSize, count * kSize};
+    lines_ += runs * ((count * kSize + kLine - 1) / kLine);
   }
 
   // Plans to be through after this many calls of `advance`.
@@ -33,23 +35,23 @@ class Lookahead {
   }
 
  private:
-  static constexpr int64_t kLine = 16, kMostRequests = 128;
+  static constexpr int64_t kLine = 64, kMostRequests = 128;
   struct Request {
-    const float* first;
-    int64_t runs, step, floats;
+    const char* first;
+    int64_t runs, step, bytes;
   };
 
   FLUXLET_INLINE bool start_run() {
     if (current_ == count_) return lines_per_call_ = 0, false;
     const Request& request = requests_[current_];
-    next_ = request.first + run_ * request.step, left_ = request.floats;
+    next_ = request.first + run_ * request.step, left_ = request.bytes;
     if (++run_ == request.runs) run_ = 0, ++current_;
     return true;
   }
 
   Request requests_[kMostRequests];
   int64_t count_ = 0, lines_ = 0, lines_per_call_ = 0, current_ = 0, run_ = 0, left_ = 0;
-  const float* next_ = nullptr;
+  const char* next_ = nullptr;
 };
 
 }  // namespace fluxlet

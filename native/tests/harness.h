@@ -31,6 +31,10 @@ class Given {
     require(int64_t(numbers.size()) == shape.size(), "a test's array does not fill its shape");
   }
 
+  // The bits of half-precision numbers.
+  Given(const std::vector<uint16_t>& bits, ElementType type, const Shape& shape)
+      : type_(type), shape_(shape), data_(const_cast<uint16_t*>(bits.data())), present_(true) {}
+
   Given only_if(bool present) const { return present ? *this : Given(); }
   Buffer buffer() const { return {present_, type_, shape_.sizes(), data_}; }
 

@@ -23,6 +23,7 @@ class Info:
     isa: str | None
     kernels: str
     memory: str
+    bf16: str = "none"
 
     def __repr__(self) -> str:
         rows = {
@@ -30,6 +31,7 @@ class Info:
             "devices": ", ".join(self.devices),
             "threads": self.threads,
             "kernels": self.kernels,
+            "bf16": self.bf16,
             "memory": self.memory,
         }
         return "\n".join(f"{name:<9}{value}" for name, value in rows.items())
@@ -39,7 +41,7 @@ def info() -> Info:
     """Versions, devices, threads, and which native instruction set is in use.
 
     The result prints as a table, and has the attributes `versions`, `devices`, `threads`, `isa`
-    (None on plain XLA), `kernels` and `memory`.
+    (None on plain XLA), `kernels`, `bf16` (the instructions that multiply bfloat16) and `memory`.
     """
     status = library.status()
     versions = {name: metadata.version(name) for name in ("jax", "jaxlib", "numpy")}
@@ -51,4 +53,5 @@ def info() -> Info:
         isa=status.isa,
         kernels=f"native, {status.isa}" if status.isa else f"plain XLA ({status.reason})",
         memory=_process.memory_status(),
+        bf16=library.bf16_instructions(),
     )

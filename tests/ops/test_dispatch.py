@@ -154,7 +154,7 @@ def test_cpp_knows_each_fusable_activation_by_name(name):
     [
         ([X, X[0, :2]], {"eps": 0.5}, r"input 1 must be float32\[3\], but is float32\[2\]"),
         ([X.astype(np.int32)], {"eps": 0.5}, r"must be float32\[4,3\], but is int32\[4,3\]"),
-        ([X.astype(jnp.float16)], {"eps": 0.5}, "not built for float16"),
+        ([X.astype(jnp.float16)], {"eps": 0.5}, r"output 0 must be float16\[4,3\]"),
         ([X], {}, "option eps is missing"),
         ([X], {"eps": "small"}, "option eps has the wrong type"),
     ],
@@ -162,3 +162,8 @@ def test_cpp_knows_each_fusable_activation_by_name(name):
 def test_arguments_that_a_kernel_does_not_expect_are_an_error(inputs, options, message):
     with pytest.raises(Exception, match=f"kernel layer_norm: .*{message}"):
         run_in_cpp("layer_norm", inputs, [X], centre=True, **options)
+
+
+def test_a_type_that_a_kernel_lacks_is_an_error():
+    with pytest.raises(Exception, match="not built for float16"):
+        run_in_cpp("tiled_conv_y", [X.astype(jnp.float16)], [X])

@@ -103,7 +103,7 @@ def cross_entropy(
     logits = widened(prediction)
     if weight is None and _is_zero(label_smoothing) and not _is_soft(logits, target):
         labels, counted = counted_labels("cross_entropy", logits, target, ignore_index)
-        losses = jnp.where(counted, label_cross_entropy(logits, labels), 0)
+        losses = jnp.where(counted, label_cross_entropy(prediction, labels), 0)
         return reduced(losses, reduction, counted.astype(losses.dtype))
     return _negative_log_likelihood(
         "cross_entropy",

@@ -2,7 +2,7 @@
 
 import jax
 
-from fluxlet.ops.dtypes import widened
+from fluxlet.ops.dtypes import as_float
 from fluxlet.ops.indexing import narrowed
 from fluxlet.ops.kernels import cross_entropy as kernels
 
@@ -18,4 +18,4 @@ def label_cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
         )
     if labels.ndim == 0:
         return label_cross_entropy(logits[None], labels[None])[0]
-    return kernels.cross_entropy(widened(logits), narrowed(labels, logits.shape[-1]))[0]
+    return kernels.cross_entropy(as_float(logits), narrowed(labels, logits.shape[-1]))[0]

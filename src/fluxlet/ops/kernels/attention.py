@@ -12,9 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fluxlet.core.arrays import is_half
 from fluxlet.core.handles.random import avalanche
 from fluxlet.ops.kernels.cpu import library
-from fluxlet.ops.kernels.cpu.backend import CpuLibrary
+from fluxlet.ops.kernels.cpu.backend import EVERY_FLOAT, CpuLibrary, in_float32
 from fluxlet.ops.kernels.dispatch.custom_backward import with_backward
 from fluxlet.ops.kernels.dispatch.kernel import Kernel
 from fluxlet.ops.kernels.dispatch.shards import Split, sum_over_shards
@@ -111,17 +112,32 @@ def _call(
         window=window,
         drop_below=drop_below,
         keep_factor=keep_factor,
+        **library.product_options(arrays[0]),
     )
 
 
-def _native(*inputs: Any, **options: Any) -> Sequence[Array]:
+def _in_types_taken(arrays: Sequence[Any], *, decoding: bool = False) -> list[Any]:
+    """Half precision stays for decoding and for bfloat16 instructions. The bias is float32."""
+    tiled = arrays[0].dtype == jnp.bfloat16 and library.bf16_instructions() != "none"
+    stays = (decoding or tiled) and arrays[0].dtype == arrays[1].dtype == arrays[2].dtype
+    half = [i for i, array in enumerate(arrays) if array is not None and is_half(array)]
+    return [
+        in_float32(a) if i in half and (i == _BIAS or not stays) else a
+        for i, a in enumerate(arrays)
+    ]
+
+
+def _native(*given: Any, **options: Any) -> Sequence[Array]:
+    inputs = _in_types_taken(given, decoding=given[0].shape[1] == 1 and given[-1] is None)
     (n, queries, heads, _), v = inputs[0].shape, inputs[2]
     y, statistic = library.like(v, (n, queries, heads, v.shape[-1])), (n, heads, queries)
     return _call("attention", inputs, [y, statistic, statistic], **options)
 
 
 def _native_grad(*arrays: Any, **options: Any) -> Sequence[Array]:
-    return _call("attention_grad", arrays, arrays[:3], **options)
+    return _call(
+        "attention_grad", _in_types_taken(arrays), [a.shape for a in arrays[:3]], **options
+    )
 
 
 def _native_grad_bias(*arrays: Any, shared: bool, **options: Any) -> Sequence[Array]:
@@ -129,9 +145,13 @@ def _native_grad_bias(*arrays: Any, shared: bool, **options: Any) -> Sequence[Ar
     return sum_over_shards(dbias) if shared else dbias
 
 
-_value = Kernel("attention", _attention, [CpuLibrary(_native), cudnn_attention.forward(_attention)])
+_value = Kernel(
+    "attention", _attention, [CpuLibrary(_native, EVERY_FLOAT), cudnn_attention.forward(_attention)]
+)
 _gradient = Kernel(
-    "attention_grad", _attention_grad, [CpuLibrary(_native_grad), cudnn_attention.BACKWARD]
+    "attention_grad",
+    _attention_grad,
+    [CpuLibrary(_native_grad, EVERY_FLOAT), cudnn_attention.BACKWARD],
 )
 _bias_gradient = Kernel(
     "attention_grad_bias", _attention_grad_bias, [CpuLibrary(_native_grad_bias)]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from fluxlet.ops import activations
 from fluxlet.ops.dtypes import widened
 from fluxlet.ops.kernels.cpu import library
-from fluxlet.ops.kernels.cpu.backend import CpuLibrary
+from fluxlet.ops.kernels.cpu.backend import EVERY_FLOAT, CpuLibrary
 from fluxlet.ops.kernels.dispatch.custom_backward import Arrays, with_backward
 from fluxlet.ops.kernels.dispatch.kernel import Kernel
 from fluxlet.ops.kernels.dispatch.shards import Split, shard_count, sum_over_shards
@@ -82,12 +82,16 @@ def _outline(x: jax.Array, *_: Any, **__: Any) -> Arrays:
 _forward_kernel = Kernel(
     "batch_norm",
     plain_normalize_batch,
-    [CpuLibrary(_native_normalize_batch)],
+    [CpuLibrary(_native_normalize_batch, EVERY_FLOAT)],
     Split((0,), (0,)),
     _outline,
 )
 _backward_kernel = Kernel(
-    "batch_norm_grad", _gradients, [CpuLibrary(_native_gradients)], Split((0, 5), (0,)), _outline
+    "batch_norm_grad",
+    _gradients,
+    [CpuLibrary(_native_gradients, EVERY_FLOAT)],
+    Split((0, 5), (0,)),
+    _outline,
 )
 
 

@@ -6,9 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fluxlet.ops.dtypes import widened
 from fluxlet.ops.indexing import one_hot_or_nan
 from fluxlet.ops.kernels.cpu import library
-from fluxlet.ops.kernels.cpu.backend import CpuLibrary
+from fluxlet.ops.kernels.cpu.backend import EVERY_FLOAT, CpuLibrary
 from fluxlet.ops.kernels.dispatch.custom_backward import with_backward
 from fluxlet.ops.kernels.dispatch.kernel import Kernel
 from fluxlet.ops.kernels.dispatch.shards import Split
@@ -23,6 +24,7 @@ def _shifted(logits: Array, peaks: Array) -> Array:
 
 def _cross_entropy(logits: Array, labels: Array) -> tuple[Array, Array, Array]:
     """The losses, and the peak and the total of each row's exponentials."""
+    logits = widened(logits)
     peaks = jax.lax.stop_gradient(logits).max(-1, initial=-jnp.inf)
     shifted = _shifted(logits, peaks)
     valid = (labels >= 0) & (labels < logits.shape[-1])
@@ -34,9 +36,9 @@ def _cross_entropy(logits: Array, labels: Array) -> tuple[Array, Array, Array]:
 def _cross_entropy_grad(
     logits: Array, labels: Array, peaks: Array, totals: Array, dlosses: Array
 ) -> tuple[Array]:
-    probabilities = jnp.exp(_shifted(logits, peaks)) / totals[..., None]
-    hot = one_hot_or_nan(labels, logits.shape[-1], logits.dtype)
-    return ((probabilities - hot) * dlosses[..., None],)
+    probabilities = jnp.exp(_shifted(widened(logits), peaks)) / totals[..., None]
+    hot = one_hot_or_nan(labels, logits.shape[-1], probabilities.dtype)
+    return (((probabilities - hot) * dlosses[..., None]).astype(logits.dtype),)
 
 
 def _native(logits: Array, labels: Array) -> Sequence[Array]:
@@ -48,12 +50,15 @@ def _native_grad(logits: Array, labels: Array, *rows: Array) -> Sequence[Array]:
 
 
 _value = Kernel(
-    "cross_entropy", _cross_entropy, [CpuLibrary(_native)], Split((0, 1), (0, 1, 2), separable=True)
+    "cross_entropy",
+    _cross_entropy,
+    [CpuLibrary(_native, EVERY_FLOAT)],
+    Split((0, 1), (0, 1, 2), separable=True),
 )
 _gradient = Kernel(
     "cross_entropy_grad",
     _cross_entropy_grad,
-    [CpuLibrary(_native_grad)],
+    [CpuLibrary(_native_grad, EVERY_FLOAT)],
     Split((0, 1, 2, 3, 4), (0,), separable=True),
 )
 
@@ -68,4 +73,4 @@ def _backward(residuals: Any, dlosses: Array) -> tuple[Array, None]:
 
 
 cross_entropy = with_backward("cross_entropy", _forward, _backward)
-"""`(logits, labels) -> (losses,)`, for wide logits of rank 2 or more and int32 labels."""
+"""`(logits, labels) -> (losses,)`, for logits of rank 2 or more and int32 labels."""

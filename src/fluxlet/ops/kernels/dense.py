@@ -1,15 +1,17 @@
 """The dense layer's products, with its bias and activation fused."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from fluxlet.ops import activations
-from fluxlet.ops.dtypes import repeated_over
+from fluxlet.ops.dtypes import repeated_over, widened
 from fluxlet.ops.kernels.cpu import library
-from fluxlet.ops.kernels.cpu.backend import CpuLibrary
+from fluxlet.ops.kernels.cpu.backend import EVERY_FLOAT, CpuLibrary, in_float32
 from fluxlet.ops.kernels.dispatch.custom_backward import with_backward
 from fluxlet.ops.kernels.dispatch.kernel import Kernel
 from fluxlet.ops.kernels.dispatch.shards import Split, sum_over_shards
@@ -36,7 +38,15 @@ def _dense(
     y = affine(x, w, b, transposed=transposed)
     if activation is None:
         return (y,)
-    return jax.jvp(activation, (y,), (jnp.ones_like(y),)) if slopes else (activation(y),)
+    if not slopes:
+        return (activation(y),)
+    y, derivative = jax.jvp(activation, (y,), (jnp.ones_like(y),))
+    return y, derivative.astype(_type_of_slopes(x))
+
+
+def _type_of_slopes(x: Array) -> DTypeLike:
+    """Slopes lie near [0, 1], where float16 has three more bits than bfloat16."""
+    return jnp.float16 if x.dtype == jnp.bfloat16 else x.dtype
 
 
 def _native_dense(
@@ -48,16 +58,18 @@ def _native_dense(
     activation: Activation = None,
     slopes: bool = False,
 ) -> Sequence[Array]:
-    outputs = [library.like(x, (*x.shape[:-1], w.size // x.shape[-1]))] * (1 + slopes)
+    y = library.like(x, (*x.shape[:-1], w.size // x.shape[-1]))
+    outputs = [y, y.update(dtype=_type_of_slopes(x))][: 1 + slopes]
     names = {function: name for name, function in activations.FUSABLE.items()}
     name = "identity" if activation is None else names[activation]
     return library.call(
         "dense",
-        (x, w, b),
+        (x, w, in_float32(b)),
         outputs,
         transposed=transposed,
         activation=name,
         slopes=slopes,
+        **library.product_options(x),
     )
 
 
@@ -69,13 +81,19 @@ def _dense_grad_weight(x: Array, dy: Array) -> tuple[Array, Array]:
 def _native_grad_weight(x: Array, dy: Array) -> Sequence[Array]:
     inputs, outputs = x.shape[-1], dy.shape[-1]
     shapes = [(inputs, outputs), (outputs,)]
-    return sum_over_shards(library.call("dense_grad_weight", (x, dy), shapes))
+    options = library.product_options(x)
+    return sum_over_shards(library.call("dense_grad_weight", (x, dy), shapes, **options))
 
 
-_product = Kernel("dense", _dense, [CpuLibrary(_native_dense)], Split((0,), (0, 1), separable=True))
+_product = Kernel(
+    "dense", _dense, [CpuLibrary(_native_dense, EVERY_FLOAT)], Split((0,), (0, 1), separable=True)
+)
 
 grad_weight = Kernel(
-    "dense_grad_weight", _dense_grad_weight, [CpuLibrary(_native_grad_weight)], Split((0, 1))
+    "dense_grad_weight",
+    _dense_grad_weight,
+    [CpuLibrary(_native_grad_weight, EVERY_FLOAT)],
+    Split((0, 1)),
 )
 """`(x, dy) -> (dw, db)`."""
 
@@ -87,15 +105,33 @@ def _forward(
     # input would. ReLU's can be read from the output, which the next layer keeps anyway.
     smooth = activation not in (None, activations.relu)
     y, *slopes = _product(x, w, b, transposed=transposed, activation=activation, slopes=smooth)
-    return (y,), (x, w, None if activation is None else slopes[0] if smooth else y)
+    return (y,), (x, w, b, None if activation is None else slopes[0] if smooth else y)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _wide_slopes(transposed: bool, activation: Activation, slopes: Array, *_: Any) -> Array:
+    """Their own derivative comes from `x, w, b`, since it might not fit in float16."""
+    return widened(slopes)
+
+
+@_wide_slopes.defjvp
+def _wide_slopes_jvp(transposed: bool, activation: Any, primals: Any, tangents: Any) -> Any:
+    def slopes(*inputs: Any) -> Array:
+        y = widened(affine(*inputs, transposed=transposed))
+        return jax.jvp(activation, (y,), (jnp.ones_like(y),))[1]
+
+    return jax.jvp(slopes, primals[1:], tangents[1:])
 
 
 def _backward(
     residuals: Any, dy: Array, *, transposed: bool, activation: Activation
 ) -> tuple[Array, Array, Array]:
-    x, w, kept = residuals
+    x, w, b, kept = residuals
     if activation is activations.relu:
         dy = jnp.where(kept <= 0, 0, dy)
+    elif activation is not None and kept.dtype != dy.dtype:
+        slopes = _wide_slopes(transposed, activation, jax.lax.stop_gradient(kept), x, w, b)
+        dy = (widened(dy) * slopes).astype(dy.dtype)
     elif activation is not None:
         dy = dy * kept
     (dx,) = _product(dy, w, None, transposed=not transposed)

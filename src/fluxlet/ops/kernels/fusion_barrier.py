@@ -5,7 +5,7 @@ from typing import Any
 import jax
 
 from fluxlet.ops.kernels.cpu import library
-from fluxlet.ops.kernels.cpu.backend import CpuLibrary
+from fluxlet.ops.kernels.cpu.backend import EVERY_FLOAT, CpuLibrary
 from fluxlet.ops.kernels.dispatch.kernel import Kernel
 from fluxlet.ops.kernels.dispatch.shards import Split
 
@@ -32,4 +32,6 @@ def _in_place(x: jax.Array, least: int = _LEAST_SIZE) -> Any:
     return (x,) if x.size < least else library.call("keep", [x], [x], in_place={0: 0})
 
 
-_keep = Kernel("keep", _identity, [CpuLibrary(_in_place)], Split((0,), (0,), separable=True))
+_keep = Kernel(
+    "keep", _identity, [CpuLibrary(_in_place, EVERY_FLOAT)], Split((0,), (0,), separable=True)
+)

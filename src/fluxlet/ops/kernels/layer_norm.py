@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from fluxlet.ops.dtypes import widened
 from fluxlet.ops.kernels.cpu import library
-from fluxlet.ops.kernels.cpu.backend import CpuLibrary
+from fluxlet.ops.kernels.cpu.backend import EVERY_FLOAT, CpuLibrary, in_float32
 from fluxlet.ops.kernels.dispatch.custom_backward import with_backward
 from fluxlet.ops.kernels.dispatch.kernel import Kernel
 from fluxlet.ops.kernels.dispatch.shards import Split, sum_over_shards
@@ -44,7 +44,8 @@ def _layer_norm_grad(
 def _native(
     x: Array, weight: Array | None, bias: Array | None, *, eps: float, centre: bool
 ) -> Sequence[Array]:
-    return library.call("layer_norm", (x, weight, bias), [x], eps=float(eps), centre=centre)
+    inputs = x, in_float32(weight), in_float32(bias)
+    return library.call("layer_norm", inputs, [x], eps=float(eps), centre=centre)
 
 
 def _native_grad(
@@ -52,16 +53,22 @@ def _native_grad(
 ) -> Sequence[Array]:
     outputs: list[library.Output] = [x, x.shape[-1:], x.shape[-1:]]
     dx, *sums = library.call(
-        "layer_norm_grad", (x, weight, dy), outputs, eps=float(eps), centre=centre
+        "layer_norm_grad", (x, in_float32(weight), dy), outputs, eps=float(eps), centre=centre
     )
     return dx, *sum_over_shards(sums)
 
 
 _value = Kernel(
-    "layer_norm", plain_layer_norm, [CpuLibrary(_native)], Split((0,), (0,), separable=True)
+    "layer_norm",
+    plain_layer_norm,
+    [CpuLibrary(_native, EVERY_FLOAT)],
+    Split((0,), (0,), separable=True),
 )
 _gradient = Kernel(
-    "layer_norm_grad", _layer_norm_grad, [CpuLibrary(_native_grad)], Split((0, 2), (0,))
+    "layer_norm_grad",
+    _layer_norm_grad,
+    [CpuLibrary(_native_grad, EVERY_FLOAT)],
+    Split((0, 2), (0,)),
 )
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from fluxlet.ops.dtypes import widened
 from fluxlet.ops.kernels.cpu import library
-from fluxlet.ops.kernels.cpu.backend import CpuLibrary
+from fluxlet.ops.kernels.cpu.backend import EVERY_FLOAT, CpuLibrary
 from fluxlet.ops.kernels.dense import grad_weight
 from fluxlet.ops.kernels.dispatch.custom_backward import with_backward
 from fluxlet.ops.kernels.dispatch.kernel import Kernel
@@ -82,25 +82,37 @@ def _native(*inputs: Any, cell: Cell, keep: bool) -> Sequence[Array]:
     terms, h = inputs[1:3]
     y_shape = (*terms.shape[:2], h.shape[1])
     wide = [*[h.shape] * cell.states, *([terms.shape, y_shape] if keep else [])]
-    in_place = {1: 1 + cell.states} if keep else None
+    in_place = {1: 1 + cell.states} if keep and terms.dtype == jnp.float32 else None
+    options = library.product_options(terms)
     return library.call(
-        cell.name, inputs, [library.like(terms, y_shape), *wide], keep=keep, in_place=in_place
+        cell.name,
+        inputs,
+        [library.like(terms, y_shape), *wide],
+        keep=keep,
+        in_place=in_place,
+        **options,
     )
 
 
 def _native_grad(*inputs: Any, cell: Cell) -> Sequence[Array]:
     _, gates, _, _, first = inputs[:5]
-    shapes = [gates.shape, first.shape, first.shape if cell is LSTM else gates.shape]
-    return library.call(f"{cell.name}_grad", inputs, shapes, in_place={1: 0})
+    dterms = library.like(first, gates.shape)
+    outputs: list[library.Output] = [dterms, first.shape, first.shape if cell is LSTM else dterms]
+    in_place = {1: 0} if first.dtype == gates.dtype else None
+    options = library.product_options(first)
+    return library.call(f"{cell.name}_grad", inputs, outputs, in_place=in_place, **options)
 
 
 _value = Kernel(
-    "recurrent", _recur, [CpuLibrary(_native)], Split((0, 1, 2, 3), (0, 1, 2, 3, 4), separable=True)
+    "recurrent",
+    _recur,
+    [CpuLibrary(_native, EVERY_FLOAT)],
+    Split((0, 1, 2, 3), (0, 1, 2, 3, 4), separable=True),
 )
 _gradient = Kernel(
     "recurrent_grad",
     _recur_grad,
-    [CpuLibrary(_native_grad)],
+    [CpuLibrary(_native_grad, EVERY_FLOAT)],
     Split((0, 1, 2, 3, 4, 6, 7, 8), (0, 1, 2), separable=True),
 )
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from fluxlet.core import Graph, Node, Operation, Replacement, rule
 from fluxlet.ops.activations import OPERATIONS, with_relu_slope
+from fluxlet.ops.kernels.cpu.backend import EVERY_FLOAT
 from fluxlet.ops.kernels.fusion_barrier import keep
 
 _kept_relu = with_relu_slope(lambda x: keep(jnp.maximum(x, 0)))
@@ -18,6 +19,6 @@ stored_relu = Operation("stored_relu", lambda x: (_kept_relu(x),))
 @rule(OPERATIONS["relu"])
 def store_relu(node: Node, graph: Graph) -> Replacement | None:
     kind = node.outputs[0].aval
-    if kind.dtype != jnp.float32 or kind.ndim < 2 or kind.weak_type:
+    if kind.dtype not in EVERY_FLOAT or kind.ndim < 2 or kind.weak_type:
         return None
     return Replacement(stored_relu, node.inputs, {})

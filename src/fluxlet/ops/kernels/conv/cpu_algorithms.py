@@ -5,21 +5,26 @@ import functools
 import math
 import timeit
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from fluxlet.ops import activations
-from fluxlet.ops.dtypes import repeated_over
+from fluxlet.ops.dtypes import repeated_over, widened
 from fluxlet.ops.kernels.conv import cpu_rewrites
 from fluxlet.ops.kernels.conv.problem import Convolution, Pass, with_xla
 from fluxlet.ops.kernels.cpu import library
+from fluxlet.ops.kernels.cpu.backend import in_float32
 
 # The lanes of the widest vector. With half as many channels or fewer, most of it would be idle.
 _LANES = 16
 _FEW_CHANNELS = _LANES // 2
 # Below this many channels, moving a dilated input into lattices costs what Winograd saves.
 _MANY_CHANNELS = 64
+# The bfloat16 tiles read channels in runs of up to this many, and keep a bit for each tap.
+_RUN, _MOST_TAPS = 32, 64
 
 
 def with_kernels(
@@ -34,19 +39,45 @@ def with_kernels(
     batch = a.shape[0]
     if conv.algorithm == "search":
         conv = _using(_fastest(conv, output, batch), conv)
-    rewritten = _rewritten(conv, output, a, b)
+    bias = in_float32(bias)
+    if _tiles_pay(conv, output, a):
+        return _call("tiled", conv, output, a, b, bias, relu=relu, **library.product_options(a))
+    rewritten = _rewritten(conv, output, widened(a), widened(b))
     if rewritten is not None:
         return with_bias_relu(rewritten, bias, relu)
-    winograd = conv.algorithm == "winograd" or _winograd_pays(conv, batch)
-    kernel = f"{'winograd' if winograd else 'direct'}_conv_{output}"
-    shape = conv.shapes(output, batch)[-1]
+    if conv.algorithm == "winograd" or _winograd_pays(conv, batch):
+        b = b if output == "dw" else widened(b)  # It takes the filter in float32.
+        return _call("winograd", conv, output, a, b, bias, relu=relu)
+    return _call("direct", conv, output, widened(a), widened(b), bias, relu=relu)
+
+
+def _call(
+    method: str,
+    conv: Convolution,
+    output: Pass,
+    a: jax.Array,
+    *others: jax.Array | None,
+    **options: Any,
+) -> jax.Array:
+    shape = conv.shapes(output, len(a))[-1]
     result = shape if output == "dw" else library.like(a, shape)
-    options = {
-        "groups": conv.groups,
-        "flip": bool(conv.flip),
-        **library.window_options(conv.window),
-    }
-    return library.call(kernel, [a, b, bias], [result], relu=relu, **options)[0]
+    options |= {"groups": conv.groups, "flip": bool(conv.flip)}
+    options |= library.window_options(conv.window)
+    return library.call(f"{method}_conv_{output}", [a, *others], [result], **options)[0]
+
+
+def _tiles_pay(conv: Convolution, output: Pass, a: jax.Array) -> bool:
+    """Whether to multiply in bfloat16. Only AMX is so much faster as to beat Winograd."""
+    read = conv.out_channels if output == "dx" else conv.in_channels
+    fits = (
+        conv.groups == 1
+        and read % _RUN == 0
+        and math.prod(conv.window.each("kernel")) <= _MOST_TAPS
+    )
+    if a.dtype != jnp.bfloat16 or not fits or conv.algorithm not in ("auto", "direct"):
+        return False
+    instructions = library.bf16_instructions()
+    return instructions == "amx" or (instructions != "none" and not _winograd_pays(conv, len(a)))
 
 
 def with_bias_relu(y: jax.Array, bias: jax.Array | None, relu: bool) -> jax.Array:

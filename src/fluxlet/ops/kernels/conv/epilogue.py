@@ -10,7 +10,7 @@ from fluxlet.ops.kernels.conv.cpu_algorithms import with_bias_relu, with_kernels
 from fluxlet.ops.kernels.conv.primitive import convolve, data_gradient, filter_gradient
 from fluxlet.ops.kernels.conv.problem import Convolution
 from fluxlet.ops.kernels.cpu import library
-from fluxlet.ops.kernels.cpu.backend import CpuLibrary
+from fluxlet.ops.kernels.cpu.backend import EVERY_FLOAT, CpuLibrary
 from fluxlet.ops.kernels.dispatch.custom_backward import Arrays, with_backward
 from fluxlet.ops.kernels.dispatch.kernel import Kernel
 from fluxlet.ops.kernels.dispatch.shards import Split, sum_over_shards
@@ -52,15 +52,18 @@ def _native_relu_bias_gradient(dy: jax.Array, y: jax.Array) -> Arrays:
 
 
 _fused = Kernel(
-    "conv_bias_relu", _conv_bias_relu, [CpuLibrary(_native_conv_bias_relu)], Split((0,), (0,))
+    "conv_bias_relu",
+    _conv_bias_relu,
+    [CpuLibrary(_native_conv_bias_relu, EVERY_FLOAT)],
+    Split((0,), (0,)),
 )
 _through_bias = Kernel(
-    "bias_gradient", _bias_gradient, [CpuLibrary(_native_bias_gradient)], Split((0,))
+    "bias_gradient", _bias_gradient, [CpuLibrary(_native_bias_gradient, EVERY_FLOAT)], Split((0,))
 )
 _through_relu_and_bias = Kernel(
     "relu_bias_gradient",
     _relu_bias_gradient,
-    [CpuLibrary(_native_relu_bias_gradient)],
+    [CpuLibrary(_native_relu_bias_gradient, EVERY_FLOAT)],
     Split((0, 1), (0,)),
 )
 

@@ -14,7 +14,7 @@ from jax.interpreters import ad, batching
 from fluxlet._jax_internals import ArrayType
 from fluxlet.ops.kernels.conv.cpu_algorithms import with_kernels
 from fluxlet.ops.kernels.conv.problem import Convolution, Pass, with_xla
-from fluxlet.ops.kernels.cpu.backend import CpuLibrary
+from fluxlet.ops.kernels.cpu.backend import EVERY_FLOAT, CpuLibrary
 from fluxlet.ops.kernels.dispatch.kernel import Kernel
 from fluxlet.ops.kernels.dispatch.lowering import has_typed_sharding, lower_as, new_primitive
 from fluxlet.ops.kernels.dispatch.shards import Split, sum_over_shards
@@ -94,7 +94,7 @@ def _kernel(output: Pass) -> Kernel:
         return [sum_over_shards(result) if output == "dw" else result]
 
     split = Split((0, 1)) if output == "dw" else Split((0,), (0,))
-    return Kernel(f"conv_{output}", portable, [CpuLibrary(native)], split)
+    return Kernel(f"conv_{output}", portable, [CpuLibrary(native, EVERY_FLOAT)], split)
 
 
 def _use(*, conv: Convolution, output: Pass) -> Use:

@@ -11,6 +11,9 @@ from fluxlet._jax_internals import ArrayType
 from fluxlet.ops.kernels.cpu import library
 from fluxlet.ops.kernels.dispatch.backend import Backend, Implementation, Signature
 
+EVERY_FLOAT = (jnp.float32, jnp.bfloat16, jnp.float16)
+"""The element types that a C++ kernel can be built for."""
+
 
 @dataclasses.dataclass(frozen=True)
 class CpuLibrary(Backend):
@@ -49,6 +52,11 @@ class CpuLibrary(Backend):
         if array is None or not _is_inexact(array) or array.dtype in self.element_types:
             return array
         return array.astype(jnp.float32)
+
+
+def in_float32(array: jax.Array | None) -> jax.Array | None:
+    """For the small arrays, such as a bias, that a kernel takes in float32 beside any data."""
+    return None if array is None else array.astype(jnp.float32)
 
 
 def _is_inexact(array: jax.Array | ArrayType) -> bool:

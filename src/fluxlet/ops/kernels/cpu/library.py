@@ -10,12 +10,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from fluxlet.ops.windows import Window
 
 INSTRUCTION_SETS = ("avx512", "avx2", "neon", "baseline")
 """The fastest first."""
+
+BF16_INSTRUCTIONS = ("amx", "avx512_bf16", "bfdot", "none", "software_matrices", "software_vectors")
+"""For products in bfloat16, the fastest first. With "none" the operands are widened."""
 
 MOST_AXES = 16
 """Of an array that a kernel takes: `Shape::kMostAxes` in native/array.h."""
@@ -58,9 +62,22 @@ def status() -> Status:
 
 def supported_instruction_sets() -> list[str]:
     """Those that this processor can run, the fastest first."""
-    supports = _open("baseline").fluxlet_cpu_supports
-    supports.restype = ctypes.c_bool
-    return [isa for isa in INSTRUCTION_SETS if supports(isa.encode())]
+    return [isa for isa in INSTRUCTION_SETS if _ask("baseline", "cpu_supports", isa)]
+
+
+def bf16_instructions() -> str:
+    """Those in use. Linux is asked for AMX only here, so float32 kernels never ask."""
+    isa = status().isa
+    return _chosen_bf16(isa, os.environ.get("FLUXLET_BF16", "").lower()) if isa else "none"
+
+
+def supported_bf16_instructions(isa: str) -> list[str]:
+    return [name for name in BF16_INSTRUCTIONS if _ask(isa, "bf16_runs", name)]
+
+
+def product_options(array: jax.Array) -> dict[str, Any]:
+    """What a kernel that multiplies matrices of this type needs to be told."""
+    return {"instructions": bf16_instructions()} if array.dtype == jnp.bfloat16 else {}
 
 
 def call(
@@ -121,10 +138,41 @@ def _attribute(option: Option) -> np.generic | np.ndarray | str:
 
 def _chosen_instruction_set() -> str:
     supported = supported_instruction_sets()
-    isa = os.environ.get("FLUXLET_ISA", "").lower() or supported[0]
-    if isa not in supported:
+    isa = os.environ.get("FLUXLET_ISA", "").lower()
+    if isa and isa not in supported:
         raise ValueError(f"FLUXLET_ISA is {isa!r}, but this processor runs {', '.join(supported)}")
-    return isa
+    for candidate in [isa] if isa else supported:
+        if _multiplies_correctly(candidate, "none"):
+            return candidate
+    raise RuntimeError("they got a trial product wrong")
+
+
+@functools.cache
+def _chosen_bf16(isa: str, wanted: str) -> str:
+    supported = supported_bf16_instructions(isa)
+    if wanted and wanted not in supported:
+        raise ValueError(
+            f"FLUXLET_BF16 is {wanted!r}, but the {isa} kernels here run {', '.join(supported)}"
+        )
+    candidates = [wanted] if wanted else [n for n in supported if _ask(isa, "bf16_pays", n)]
+    return next((name for name in candidates if _multiplies_correctly(isa, name)), "none")
+
+
+def _multiplies_correctly(isa: str, bf16: str) -> bool:
+    if correct := _ask(isa, "multiplies_correctly", bf16):
+        return correct
+    logging.getLogger("fluxlet").warning(
+        "This processor offers %s, but got a trial product wrong, so Fluxlet does without it. "
+        "Set %s to another choice to silence this.",
+        *((isa, "FLUXLET_ISA") if bf16 == "none" else (bf16, "FLUXLET_BF16")),
+    )
+    return False
+
+
+def _ask(isa: str, question: str, name: str) -> bool:
+    function = getattr(_open(isa), f"fluxlet_{question}")
+    function.restype = ctypes.c_bool
+    return function(name.encode())
 
 
 def _target(isa: str | None) -> str:

@@ -105,6 +105,21 @@ def _map_kernel(arrays: Sequence[Any], axes: Sequence[int | None], *, function: 
     return [result.reshape(*leading, *result.shape[1:]) for result in results], [0] * len(results)
 
 
+def _transpose_kernel(cotangents: Sequence[Any], *arrays: Any, function: Use) -> list[Any]:
+    """A kernel may stand for a user's product, which `jax.linear_transpose` must still take."""
+    linear = [i for i, array in enumerate(arrays) if ad.is_undefined_primal(array)]
+
+    def of_linear(*values: jax.Array) -> list[jax.Array]:
+        given = dict(zip(linear, values, strict=True))
+        return list(function(*(given.get(i, array) for i, array in enumerate(arrays))))
+
+    transposed = jax.linear_transpose(of_linear, *(arrays[i].aval for i in linear))
+    results = dict(
+        zip(linear, transposed(list(map(ad.instantiate_zeros, cotangents))), strict=True)
+    )
+    return [results.get(i) for i in range(len(arrays))]
+
+
 def _result_types(*types: Any, function: Use) -> Sequence[Any]:
     # Tracing would narrow a ShapeDtypeStruct's float64 to float32.
     shapes = (ArrayType(t.shape, t.dtype, weak_type=t.weak_type) for t in types)
@@ -119,4 +134,5 @@ _kernel_p = new_primitive("fluxlet_kernel", multiple_results=True)
 _kernel_p.def_abstract_eval(_result_types)
 behave_like_function(_kernel_p)
 batching.primitive_batchers[_kernel_p] = _map_kernel
+ad.primitive_transposes[_kernel_p] = _transpose_kernel
 lower_as(_kernel_p, lambda *, function: function)

@@ -1,0 +1,99 @@
+// A thread takes one block of c and packs what it needs as it goes. A strip of a stays in the L1
+// cache while the block's strips of b pass by from the L2.
+#include "bf16/product.h"
+
+#include "parallel/partial_sums.h"
+
+namespace fluxlet::bf16 {
+namespace {
+
+// A block's sums and its strips of b fill about 1 MiB.
+constexpr int64_t kBlockRows = 512, kBlockDepth = 576, kBlockColumns = 384;
+// Sums are finished this many columns at a time, while they are in the L1 cache.
+constexpr int64_t kSpan = 128;
+// A small c with a long sum is shared out by depth.
+constexpr int64_t kPartDepth = 1024, kMostParts = 16, kMostPartialSums = 1 << 19;
+
+struct Blocks {
+  Pieces rows, columns, parts;
+  int64_t count() const { return rows.count() * columns.count() * parts.count(); }
+};
+
+int64_t depth_parts(const TiledProduct& p) {
+  if (p.a.along_depth) return 1;
+  return std::min({p.depth / kPartDepth, kMostParts, kMostPartialSums / (p.rows * p.columns)});
+}
+
+// Each cut repeats the packing of one operand, which weighs much beside so fast a product.
+Blocks choose_blocks(const TiledProduct& p, int64_t threads) {
+  Blocks blocks = {Pieces::of_size(p.rows, kBlockRows, kSide),
+                   Pieces::of_size(p.columns, kBlockColumns, kSide),
+                   Pieces(p.depth, depth_parts(p), kSide)};
+  while (threads > 1 && blocks.count() < 4 * threads) {
+    const int64_t height = blocks.rows.largest(), width = blocks.columns.largest();
+    if (std::max(height, width) <= (blocks.count() % threads ? 2 * kSide : 256)) break;
+    if (height >= width) {
+      blocks.rows = Pieces(p.rows, blocks.rows.count() + 1, kSide);
+    } else {
+      blocks.columns = Pieces(p.columns, blocks.columns.count() + 1, kSide);
+    }
+  }
+  return blocks;
+}
+
+void multiply_block(const Instructions& instructions, const TiledProduct& p, Range rows,
+                    Range columns, Range part) {
+  const Pieces depths = Pieces::of_size(part.size(), kBlockDepth, kSide);
+  const int64_t most_steps = squares(depths.largest()), spans = ceil_div(columns.size(), kSpan);
+  // Lines across the depth are read a few runs at a time.
+  const int64_t a_strips = p.a.along_depth ? 1 : 4, b_strips = squares(columns.size());
+  const bool keeps_sums = depths.count() > 1;
+  const int64_t sums_size = kSide * kSpan * (keeps_sums ? squares(rows.size()) * spans : 1);
+  // One allocation, so that a huge page spreads all three evenly over the cache.
+  Scratch<> room(sums_size + (a_strips + b_strips) * most_steps * sizeof(Square) / sizeof(float));
+  Square *a = reinterpret_cast<Square*>(room + sums_size), *b = a + a_strips * most_steps;
+  const Multiplier multiply(instructions);
+  for (int64_t d = 0; d < depths.count(); ++d) {
+    const Range depth = depths[d] + part.begin;
+    const int64_t steps = squares(depth.size());
+    pack(p.b, Side::kRight, columns, depth, b);
+    if (p.b_sums && rows.begin == 0) {
+      sum_columns(b, steps, columns.size(), p.b_sums + columns.begin, d > 0);
+    }
+    float* sums = room;
+    for (int64_t i = rows.begin; i < rows.end; i += kSide) {
+      const int64_t strip = (i - rows.begin) / kSide % a_strips;
+      if (strip == 0)
+        pack(p.a, Side::kLeft, {i, std::min(i + a_strips * kSide, rows.end)}, depth, a);
+      for (int64_t j = columns.begin; j < columns.end; j += kSpan) {
+        const Range span = {j, std::min(j + kSpan, columns.end)};
+        multiply({a + strip * steps, b + (j - columns.begin) / kSide * steps, steps,
+                  squares(span.size()), sums, kSpan, d > 0});
+        if (depth.end == part.end)
+          p.c.finish(sums, kSpan, {i, std::min(i + kSide, rows.end)}, span);
+        if (keeps_sums) sums += kSide * kSpan;
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void multiply(Team& team, const Instructions& instructions, const TiledProduct& p) {
+  const int64_t work = p.rows * (p.depth / 4 + 16) * squares(p.columns);
+  const Blocks blocks = choose_blocks(p, threads_for(team, work));
+  const PartialSums c(p.c.numbers.as<float>(), p.rows * p.columns, blocks.parts.count());
+  const PartialSums b_sums(p.b_sums, p.columns, p.b_sums ? blocks.parts.count() : 1);
+  share(team, work, blocks.count(), [&](int64_t item) {
+    const Range columns = blocks.columns[take_digit(item, blocks.columns.count())];
+    const Range rows = blocks.rows[take_digit(item, blocks.rows.count())];
+    TiledProduct part = p;
+    if (item > 0) part.c.numbers = c[item];
+    if (p.b_sums) part.b_sums = b_sums[item];
+    multiply_block(instructions, part, rows, columns, blocks.parts[item]);
+  });
+  c.add_up(team);
+  b_sums.add_up(team);
+}
+
+}  // namespace fluxlet::bf16

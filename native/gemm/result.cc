@@ -1,0 +1,98 @@
+#include "gemm/result.h"
+
+namespace fluxlet {
+namespace {
+
+// Each smooth activation is x times a gate between 0 and 1.
+struct Gate {
+  Vec value, slope;
+};
+
+FLUXLET_INLINE Gate swish_gate(Vec x) {
+  const Vec gate = sigmoid(x);
+  return {gate, gate - gate * gate};
+}
+
+// (1 + tanh(u)) / 2 is sigmoid(2u).
+FLUXLET_INLINE Gate gelu_tanh_gate(Vec x) {
+  constexpr float kLinear = 1.59576912f, kCubic = kLinear * 0.044715f;
+  // The gate is flat out there, and a square that overflowed would make its slope NaN.
+  const Vec square = smaller(splat(1e4f), x * x);
+  const Gate outer = swish_gate(x * (kLinear + kCubic * square));
+  return {outer.value, outer.slope * (kLinear + 3 * kCubic * square)};
+}
+
+// The normal distribution's tail by Abramowitz and Stegun's formula 26.2.17, good to 7.5e-8.
+FLUXLET_INLINE Gate gelu_erf_gate(Vec x) {
+  const Vec density = 0.398942280f * exp(-0.5f * x * x);
+  const Vec t = 1 / (1 + 0.2316419f * larger(-x, x));
+  const Vec high_terms = (1.330274429f * t - 1.821255978f) * t + 1.781477937f;
+  const Vec tail = density * t * ((high_terms * t - 0.356563782f) * t + 0.319381530f);
+  return {x > 0 ? 1 - tail : tail, density};
+}
+
+template <class T>
+using Slope = std::conditional_t<std::is_same_v<T, float>, float, Float16>;
+
+// Calls put(offset in the result, sum with its bias, lanes) for each vector of the block.
+template <class Put>
+FLUXLET_INLINE void for_each_sum(const Result result, const float* sums, int64_t sums_step,
+                                 Range rows, Range columns, Put put) {
+  const float* bias = result.bias ? result.bias + columns.begin : nullptr;
+  for (int64_t i = rows.begin; i < rows.end; ++i) {
+    const float* row = sums + (i - rows.begin) * sums_step;
+    const int64_t first = (result.rows ? result.rows[i] : i * result.step) + columns.begin;
+    for_each_vector(columns.size(), [&](int64_t j, int64_t lanes) FLUXLET_INLINE_LAMBDA {
+      const Vec sum = load(row + j, lanes);
+      put(first + j, bias ? sum + load(bias + j, lanes) : sum, lanes);
+    });
+  }
+}
+
+template <Gate (*gate_of)(Vec), class T>
+auto gated(T* values, Slope<T>* slopes) {
+  return [=](int64_t at, Vec x, int64_t lanes) FLUXLET_INLINE_LAMBDA {
+    const Gate gate = gate_of(x);
+    store(values + at, x * gate.value, lanes);
+    if (slopes) store(slopes + at, gate.value + x * gate.slope, lanes);
+  };
+}
+
+template <class T>
+auto at_least(float floor, T* values) {
+  return [=](int64_t at, Vec x, int64_t lanes)
+             FLUXLET_INLINE_LAMBDA { store(values + at, larger(splat(floor), x), lanes); };
+}
+
+}  // namespace
+
+Activation activation_named(std::string_view name) {
+  if (name == "identity") return Activation::kIdentity;
+  if (name == "relu") return Activation::kRelu;
+  if (name == "gelu_erf") return Activation::kGeluErf;
+  if (name == "gelu_tanh") return Activation::kGeluTanh;
+  if (name == "swish") return Activation::kSwish;
+  throw ArgumentError("there is no activation named " + std::string(name));
+}
+
+void Result::finish(const float* sums, int64_t sums_step, Range some_rows, Range columns) const {
+  const auto apply = [&](auto put) {
+    for_each_sum(*this, sums, sums_step, some_rows, columns, put);
+  };
+  numbers.visit([&](auto* values) {
+    auto* derivatives = slopes.as<Slope<std::remove_pointer_t<decltype(values)>>>();
+    switch (activation) {
+      case Activation::kIdentity:
+      case Activation::kRelu:
+        return apply(at_least(activation == Activation::kRelu ? 0 : -kInfinity, values));
+      case Activation::kGeluErf:
+        return apply(gated<gelu_erf_gate>(values, derivatives));
+      case Activation::kGeluTanh:
+        return apply(gated<gelu_tanh_gate>(values, derivatives));
+      case Activation::kSwish:
+        return apply(gated<swish_gate>(values, derivatives));
+    }
+  });
+}
+
+}  // namespace fluxlet
