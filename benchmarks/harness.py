@@ -21,6 +21,8 @@ from typing import Any
 OURS = "fluxlet"
 OTHER = "other fluxlet"
 """Another version of Fluxlet. It runs as we do, and does not count towards a lead."""
+OURS_IN_FLOAT32 = "fluxlet in float32"
+"""Beside a run in mixed precision. It does not count either."""
 
 # Has glibc keep freed memory, so that no peer pays for page faults that we avoid.
 ALLOCATOR = {
@@ -81,7 +83,7 @@ def first_step_seconds(name: str, contender: Contender) -> float:
 
 
 def peers(names: Iterable[str]) -> list[str]:
-    return [name for name in names if name not in (OURS, OTHER)]
+    return [name for name in names if name not in (OURS, OTHER, OURS_IN_FLOAT32)]
 
 
 def lead(results: Mapping[str, Mapping[str, Any]]) -> tuple[str, float]:
@@ -143,7 +145,7 @@ def _start(name: str, contender: Contender) -> Iterator[_Worker]:
     with subprocess.Popen(
         [sys.executable, "-m", "benchmarks.worker", contender.factory, arguments],
         cwd=Path(__file__).parent.parent,
-        env={**os.environ, **({} if name in (OURS, OTHER) else ALLOCATOR), **contender.environment},
+        env={**os.environ, **(ALLOCATOR if peers([name]) else {}), **contender.environment},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,

@@ -1,4 +1,4 @@
-"""Times one float32 training step (forward, backward, Adam) in Fluxlet, PyTorch and Flax."""
+"""Times one training step (forward, backward, Adam) in Fluxlet, PyTorch and Flax."""
 
 import argparse
 import importlib.util
@@ -11,6 +11,7 @@ from typing import Any
 from benchmarks.harness import (
     OTHER,
     OURS,
+    OURS_IN_FLOAT32,
     Contender,
     compare,
     first_step_seconds,
@@ -26,7 +27,8 @@ HEADING = f"{'row':10} {'contender':20} {'step ms':>9} {'first step s':>12} {'pe
 
 def contenders(row: str, options: argparse.Namespace, cache: str) -> dict[str, Contender]:
     def contender(framework: str, environment: dict[str, str], **arguments: Any) -> Contender:
-        arguments |= {"row": row, "device": options.device}
+        mixed = {"precision": options.precision} if options.precision else {}
+        arguments = {"row": row, "device": options.device, **mixed, **arguments}
         return Contender(f"benchmarks.models.in_{framework}:training", arguments, environment)
 
     # On a GPU the processes share its memory, so JAX must not claim most of it at the start.
@@ -34,6 +36,8 @@ def contenders(row: str, options: argparse.Namespace, cache: str) -> dict[str, C
     jax = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} if on_gpu else {"JAX_PLATFORMS": "cpu"}
     images = ROWS[row].has_images
     chosen = {OURS: contender("fluxlet", {**jax, "JAX_COMPILATION_CACHE_DIR": cache})}
+    if options.precision:
+        chosen[OURS_IN_FLOAT32] = contender("fluxlet", jax, precision=None)
     if options.against:
         # A cache of its own, since reading our programs would spare it the compiler's memory.
         other = {"PYTHONPATH": str(options.against), "JAX_COMPILATION_CACHE_DIR": f"{cache}/other"}
@@ -58,7 +62,8 @@ def measure(row: str, options: argparse.Namespace) -> dict[str, Any]:
         if options.cached_start:
             results[OURS]["cached_first_step_s"] = first_step_seconds(OURS, chosen[OURS])
     peer, ratio = lead(results) if peers(results) else (None, None)
-    return {"fastest_peer": peer, "ratio": ratio, "target": ROWS[row].target, "results": results}
+    target = ROWS[row].bf16_target if options.precision else ROWS[row].target
+    return {"fastest_peer": peer, "ratio": ratio, "target": target, "results": results}
 
 
 def report(row: str, measured: dict[str, Any]) -> str:
@@ -69,7 +74,10 @@ def report(row: str, measured: dict[str, Any]) -> str:
     ours = measured["results"][OURS]
     remarks = [f"{ours['parameters']:,} parameters"]
     if measured["ratio"]:
-        remarks.insert(0, "{ratio:.2f}x {fastest_peer} (target {target}x)".format(**measured))
+        target = " (target {target}x)" if measured["target"] else ""
+        remarks.insert(0, ("{ratio:.2f}x {fastest_peer}" + target).format(**measured))
+    if wide := measured["results"].get(OURS_IN_FLOAT32):
+        remarks.append(f"{wide['step_ms'] / ours['step_ms']:.2f}x {OURS_IN_FLOAT32}")
     if other := measured["results"].get(OTHER):
         time, peak = (ours[figure] / other[figure] - 1 for figure in ("step_ms", "peak_mib"))
         remarks.append(f"time {time:+.1%} and peak {peak:+.1%} against the {OTHER}")
@@ -102,6 +110,11 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
     )
     add("--compile", action="store_true", help="add torch.compile, at about 30 s a row")
     add("--device", choices=("cpu", "gpu"), default="cpu")
+    add(
+        "--precision",
+        choices=["bf16"],
+        help="mixed precision, beside PyTorch under autocast and our own float32",
+    )
     add("--rounds", type=int, default=5, help="turns that each contender takes")
     add("--seconds", type=float, default=0.5, help="length of a turn")
     add(
@@ -115,6 +128,10 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
     installed = [peer for peer in PEERS if importlib.util.find_spec(peer.split("-")[0])]
+    if options.precision:
+        installed = [peer for peer in installed if peer != "flax"]
+        if "flax" in (options.peers or ()):
+            parser.error("Flax's models are written only in float32; leave it out of --peers")
     if options.peers is None:
         options.peers = installed
     if missing := sorted({*options.peers, *["torch"] * options.compile} - set(installed)):
@@ -124,7 +141,12 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     options = parse_arguments(arguments)
-    output: dict[str, Any] = {"machine": machine(), "device": options.device, "rows": {}}
+    output: dict[str, Any] = {
+        "machine": machine(),
+        "device": options.device,
+        "precision": options.precision,
+        "rows": {},
+    }
     print("{processor}, {cores} cores, {versions}".format(**output["machine"]))
     print(f"Peers: {', '.join(options.peers) or 'none'}")
     print(HEADING, flush=True)

@@ -34,6 +34,7 @@ class Row:
     shape: tuple[int, ...]
     target: float
     vocabulary: int | None = None
+    bf16_target: float | None = None
 
     @property
     def has_images(self) -> bool:
@@ -50,11 +51,11 @@ class Row:
 
 ROWS = {
     "tiny": Row((32, TINY_SIZES[0]), 0.7),
-    "mlp": Row((128, MLP_SIZES[0]), 1.1),
+    "mlp": Row((128, MLP_SIZES[0]), 1.1, bf16_target=1.15),
     "lenet": Row((128, 28, 28, 1), 2.0),
-    "resnet20": Row((64, 32, 32, 3), 2.0),
-    "resnet18": Row((32, 32, 32, 3), 2.0),
+    "resnet20": Row((64, 32, 32, 3), 2.0, bf16_target=1.6),
+    "resnet18": Row((32, 32, 32, 3), 2.0, bf16_target=1.8),
     "mobilenet": Row((32, 32, 32, 3), 1.3),
-    "gpt": Row((8, GPT_LENGTH), 1.4, GPT_VOCABULARY),
-    "lstm": Row((32, 64, LSTM_FEATURES), 1.1),
+    "gpt": Row((8, GPT_LENGTH), 1.4, GPT_VOCABULARY, bf16_target=2.3),
+    "lstm": Row((32, 64, LSTM_FEATURES), 1.1, bf16_target=1.25),
 }

@@ -121,9 +121,9 @@ def loss(model: fl.Module, x: jax.Array, y: jax.Array) -> jax.Array:
     return losses.cross_entropy(model(x), y)
 
 
-def training(row: str, device: str) -> Case:
+def training(row: str, device: str, precision: str | None = None) -> Case:
     target = jax.devices(device)[0]
     model = fl.to_device(MODELS[row](), target)
-    trainer = fl.Trainer(model, loss, optim.Adam(spec.LEARNING_RATE))
+    trainer = fl.Trainer(model, loss, optim.Adam(spec.LEARNING_RATE), precision=precision)
     x, y = jax.device_put(spec.ROWS[row].batch(), target)
     return jax_case(lambda: trainer.step(x, y), sum(p.size for p in fl.params(model)), target)

@@ -1,5 +1,6 @@
 """The rows in PyTorch, with its fused Adam and fused attention."""
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 
@@ -128,7 +129,13 @@ MODELS = {
 }
 
 
-def training(row: str, device: str, channels_last: bool = False, compiled: bool = False) -> Case:
+def training(
+    row: str,
+    device: str,
+    channels_last: bool = False,
+    compiled: bool = False,
+    precision: str | None = None,
+) -> Case:
     # XLA flushes denormal numbers and uses TF32 on a GPU, so PyTorch gets to do the same.
     torch.set_flush_denormal(True)
     if device == "gpu":
@@ -145,8 +152,11 @@ def training(row: str, device: str, channels_last: bool = False, compiled: bool 
     trained = [p for p in model.parameters() if p.requires_grad]
     optimizer = torch.optim.Adam(trained, spec.LEARNING_RATE, fused=True)
 
+    autocast = torch.autocast(target, torch.bfloat16) if precision else contextlib.nullcontext()
+
     def loss(x: Tensor, y: Tensor) -> Tensor:
-        return F.cross_entropy(model(x).flatten(0, -2), y)
+        with autocast:
+            return F.cross_entropy(model(x).flatten(0, -2), y)
 
     forward = torch.compile(loss) if compiled else loss
 
