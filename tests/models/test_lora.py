@@ -5,7 +5,7 @@ import pytest
 
 import fluxlet as fl
 from fluxlet import losses, nn
-from tests.models.folders import save_gpt2, save_llama
+from tests.models.folders import save_bert, save_gpt2, save_llama
 from tests.nn.test_low_rank import moved, training
 
 torch, peft, transformers = map(pytest.importorskip, ("torch", "peft", "transformers"))
@@ -87,6 +87,19 @@ def test_a_rematerialised_model_has_the_same_gradients_and_saves_once_unwrapped(
         np.testing.assert_allclose(actual[param], expected[param], atol=1e-5)
     fl.replace(model, "layers", lambda wrapped: wrapped.function)
     fl.models.save(tmp_path / "tuned", nn.merge_lora(model))
+
+
+def test_a_head_of_several_layers_is_spared_and_a_new_pooler_trains(tmp_path):
+    save_bert(tmp_path, "BertForMaskedLM")
+
+    def outside_the_blocks(**options):
+        paths = training(nn.lora(fl.models.load(tmp_path, **options)))
+        return {
+            (path.split(".")[0], "lora" in path) for path in paths if not path.startswith("layers.")
+        }
+
+    assert outside_the_blocks() == set()
+    assert outside_the_blocks(classes=3) == {("head", False), ("pooler", False)}
 
 
 def test_a_new_head_trains_whole_even_inside_another_model(tmp_path):
