@@ -40,7 +40,7 @@ class Termination:
             signal.signal(signal.SIGTERM, self._on_signal)
             yield
         finally:
-            if signals.handler_of(signal.SIGTERM) == self._on_signal:
+            if signal.getsignal(signal.SIGTERM) == self._on_signal:
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
             if self._requested:
                 _die()

@@ -1,3 +1,4 @@
+import faulthandler
 import multiprocessing
 import os
 import signal
@@ -43,6 +44,28 @@ def test_a_handler_that_is_installed_during_a_span_stays():
     with atomic():
         pass
     assert (signal.getsignal(signal.SIGUSR1), signal.getsignal(signal.SIGUSR2)) == (max, 1)
+
+
+def test_a_handler_waits_even_in_the_span_that_installs_it():
+    events = []
+    with atomic():
+        signal.signal(signal.SIGUSR1, handler := lambda *_: events.append("handler"))
+        signal.raise_signal(signal.SIGUSR1)
+        events.append(signal.getsignal(signal.SIGUSR1))
+    assert events == [handler, "handler"]
+
+
+def test_a_span_leaves_a_handler_that_c_code_has_chained(tmp_path):
+    events = []
+    signal.signal(signal.SIGUSR1, lambda *_: events.append("handler"))
+    with (tmp_path / "stack").open("w") as file:
+        faulthandler.register(signal.SIGUSR1, file, all_threads=False, chain=True)
+        with atomic():
+            pass
+        signal.raise_signal(signal.SIGUSR1)
+        faulthandler.unregister(signal.SIGUSR1)
+    assert events == ["handler"]
+    assert __file__ in (tmp_path / "stack").read_text()
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,12 @@
 """Making the Python handlers of signals wait until the model is whole.
 
 Python runs a handler in the main thread, between any two lines. A signal mask cannot stop it, since
-one of XLA's threads would take the signal instead. So for the length of a span, each handler is
-replaced by a stand-in that notes the signal, and the end of the span calls the real one.
+one of XLA's threads would take the signal instead. So each handler is installed behind a stand-in,
+which during a span only notes the signal; the end of the span calls the real one. Swapping handlers
+for each span would cost system calls, and undo `siginterrupt` and handlers that C code has chained.
 """
 
-import _signal  # `signal.signal` spends 5 us a call on enums; the function that it wraps, 0.3.
+import _signal  # `signal` calls into it each time, so `from signal import signal` is covered too.
 import functools
 import os
 import threading
@@ -16,7 +17,7 @@ from typing import Any, TypeAlias
 
 Handler: TypeAlias = Callable[[int, FrameType | None], object]
 
-_install = _signal.signal
+_install, _installed = _signal.signal, _signal.getsignal
 
 
 class Span:
@@ -29,17 +30,14 @@ class Span:
 
     def __enter__(self) -> None:
         if get_ident() == _main_thread:
-            is_outermost = not _spans
+            if _has_bare_handlers:
+                _cover_handlers()
             try:
                 _spans.append(self)
-                if is_outermost:
-                    _replace_handlers()
-                elif _pending and _spans in _FREE:
+                if _pending and _spans in _FREE:
                     _deliver()
             except BaseException:
                 del _spans[-1:]
-                if is_outermost:
-                    _restore_handlers()
                 raise
         if self.lock:
             self.lock.acquire()
@@ -50,11 +48,7 @@ class Span:
         if get_ident() != _main_thread:
             return
         del _spans[-1:]
-        if not _spans:
-            _restore_handlers()
-        elif self is window and _has_new_handlers:
-            _replace_handlers()
-        elif _pending and _spans in _FREE:
+        if _pending and _spans in _FREE:
             _deliver()
 
 
@@ -74,7 +68,7 @@ _FREE: tuple[list[Span], ...] = ([], [held, window])
 
 
 class _StandIn:
-    """Outside any span it calls `handler` at once, so one that is left behind does no harm."""
+    """Outside any span it calls `handler` at once."""
 
     def __init__(self, handler: Handler) -> None:
         self.handler = handler
@@ -82,11 +76,14 @@ class _StandIn:
     def __call__(self, number: int, frame: FrameType | None) -> None:
         # An exception in the middle of opening or closing a span would leave it open for ever.
         at_an_edge = bool(_spans) and frame is not None and frame.f_globals is globals()
-        if at_an_edge or not (_spans in _FREE or self._cuts_in(number)):
-            _pending[number] = self.handler, frame
-        else:
+        is_free = _spans in _FREE
+        if not (at_an_edge or is_free) and self._cuts_in(number):
             _pending.pop(number, None)
             self.handler(number, frame)
+            return
+        _pending[number] = self.handler, frame
+        if is_free and not at_an_edge:
+            _deliver()
 
     def _cuts_in(self, number: int) -> bool:
         """Python's own Ctrl-C reads no handle, so it may abandon a trace, or end a hang."""
@@ -98,35 +95,7 @@ class _StandIn:
 _main_thread = threading.main_thread().ident
 _spans: list[Span] = []
 _pending: dict[int, tuple[Handler, FrameType | None]] = {}
-_stand_ins: tuple[tuple[int, _StandIn], ...] = ()
-_has_new_handlers = False
-
-
-def handler_of(number: int) -> object:
-    """The handler that the user's code installed for a signal, even during a span."""
-    return _unwrapped(_signal.getsignal(number))
-
-
-def _unwrapped(handler: Any) -> Any:
-    return handler.handler if isinstance(handler, _StandIn) else handler
-
-
-def _replace_handlers() -> None:
-    global _has_new_handlers
-    _has_new_handlers = False
-    for number, stand_in in _stand_ins:
-        if (found := _install(number, stand_in)) is not stand_in.handler:
-            _install(number, found)  # A handler has just run, and installed another.
-
-
-def _restore_handlers() -> None:
-    try:
-        for number, stand_in in _stand_ins:
-            if (found := _install(number, stand_in.handler)) is not stand_in:
-                _install(number, found)
-    finally:
-        if _pending:
-            _deliver()
+_has_bare_handlers = True  # Those from before the import, which may not be in the main thread.
 
 
 def _deliver() -> None:
@@ -140,22 +109,26 @@ def _deliver() -> None:
             _deliver()
 
 
-def _note(number: int, handler: Any) -> None:
-    """Learn that a signal has a new handler."""
-    global _stand_ins, _has_new_handlers
-    own = ((number, _StandIn(handler)),) if callable(handler) else ()
-    _stand_ins, _has_new_handlers = (
-        (*(pair for pair in _stand_ins if pair[0] != number), *own),
-        True,
-    )
+def _cover_handlers() -> None:
+    global _has_bare_handlers
+    for number in _signal.valid_signals():
+        if callable(handler := _installed(number)) and not isinstance(handler, _StandIn):
+            _install_covered(number, handler)
+    _has_bare_handlers = False
+
+
+def _uncovered(handler: object) -> object:
+    return handler.handler if isinstance(handler, _StandIn) else handler
 
 
 @functools.wraps(_install)
-def _install_and_note(number: int, handler: Any, /) -> object:
-    handler = _unwrapped(handler)
-    previous = _install(number, handler)
-    _note(int(number), handler)
-    return _unwrapped(previous)
+def _install_covered(number: int, handler: Any, /) -> object:
+    return _uncovered(_install(number, _StandIn(handler) if callable(handler) else handler))
+
+
+@functools.wraps(_installed)
+def _installed_uncovered(number: int, /) -> object:
+    return _uncovered(_installed(number))
 
 
 def _start_afresh() -> None:
@@ -164,12 +137,10 @@ def _start_afresh() -> None:
     _main_thread = get_ident()
     _spans.clear()
     _pending.clear()
-    _restore_handlers()
 
 
-# Asking after 62 signals would cost each step 3 us, so `signal.signal` tells us of a change.
-_signal.signal = _install_and_note
-for _number in _signal.valid_signals():
-    _note(_number, handler_of(_number))
+_signal.signal, _signal.getsignal = _install_covered, _installed_uncovered
+if get_ident() == _main_thread:
+    _cover_handlers()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_start_afresh)
