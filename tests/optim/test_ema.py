@@ -1,9 +1,12 @@
+import pickle
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import fluxlet as fl
 from fluxlet import nn, optim
+from fluxlet.core import mode
 from tests.oracle import assert_close, normal
 
 
@@ -77,3 +80,24 @@ def test_a_call_in_mid_window_takes_in_an_update_that_it_has_not_seen():
     trainer.model.set_value(1.75)  # Nor does an idle optimiser hold it back.
     average.update()
     assert average.model.value == 1.5
+
+
+def test_it_follows_the_trainer_that_trains_and_not_one_that_only_evaluates():
+    trainer, batch = rising(4), np.ones(1)
+    average = optim.EMA(trainer.model, 0.5)
+    for step in range(8):
+        trainer.step(batch)
+        average.update()
+        if step == 3:
+            fl.Trainer(trainer.model, lambda w, x: w * x.mean(), optim.Adam()).evaluate([batch])
+    assert average.model.value == 1.25
+
+
+def test_an_average_from_the_first_release_is_pinned_where_its_user_had_not():
+    average = optim.EMA(nn.Chain(nn.Dense(1, 1), nn.Dropout(0.5), nn.Dropout(0.5)))
+    fl.testmode(average.model, "auto")
+    fl.trainmode(average.model[2])
+    del average._seen
+    model = pickle.loads(pickle.dumps(average)).model
+    with mode(True):
+        assert (model[1].training, model[2].training) == (False, True)

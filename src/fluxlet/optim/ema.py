@@ -15,7 +15,9 @@ from fluxlet.core import (
     RandomStream,
     as_array,
     eagerly,
+    flags,
     held_writes,
+    load_flags,
     mirror,
     testmode,
 )
@@ -87,6 +89,8 @@ class EMA:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        if state and "_seen" not in state:  # From the first release.
+            _pin_the_rest_to_testing(self.model)
         if "_seen" not in state:  # The optimiser's Progress at the last call: none yet.
             self._seen = Buffer(np.array([0, np.iinfo(np.int32).max], np.int32))
         self._update = Jit(self._average, name="EMA.update")
@@ -118,6 +122,12 @@ class EMA:
                 new = old + as_array(self._share) * (new.astype(old.dtype) - old)
             average.set_value(new)
             precise.set_value(new)
+
+
+def _pin_the_rest_to_testing(model: Any) -> None:
+    pinned = flags(model)["modes"]
+    now = flags(testmode(model))
+    load_flags(model, {"frozen": now["frozen"], "modes": now["modes"] | pinned})
 
 
 def _is_averaged(handle: Any) -> bool:

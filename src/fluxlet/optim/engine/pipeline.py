@@ -35,7 +35,7 @@ _LATEST = weakref.WeakValueDictionary[int, "Pipeline"]()
 
 
 def latest_pipeline(param: Handle) -> "Pipeline | None":
-    """The pipeline that was most recently set up or compiled for `param`."""
+    """The pipeline whose update of `param` was compiled last, or else the first to be set up."""
     return _LATEST.get(id(param))
 
 
@@ -60,7 +60,8 @@ class Pipeline:
 
     def prepare(self) -> None:
         """Catch up with Params that were thawed or moved, which is when a step is traced anew."""
-        _LATEST.update(dict.fromkeys(map(id, self.params), self))
+        for param in self.params:
+            _LATEST.setdefault(id(param), self)
         with eagerly():
             for master in self.masters.values():
                 master.prepare()
@@ -138,6 +139,7 @@ class Pipeline:
         flush: bool = False,
     ) -> Flow:
         self.prepare()
+        _LATEST.update(dict.fromkeys(map(id, self.params), self))
         weights = {
             i: self.masters[i].read() if i in self.masters else param.detach()
             for i, param in enumerate(self.params)
