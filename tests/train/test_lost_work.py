@@ -1,6 +1,7 @@
 import gc
 import subprocess
 import sys
+import threading
 import weakref
 
 import numpy as np
@@ -8,7 +9,8 @@ import pytest
 
 import fluxlet as fl
 from fluxlet import nn, optim
-from tests.train.toys import NUMBERS, mean_trainer
+from fluxlet.train.step import Step
+from tests.train.toys import NUMBERS, mean_trainer, shuffled, snapshot
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -142,3 +144,26 @@ def test_a_rerun_warns_of_a_changed_adjustment_between_two_fits(tmp_path):
     with pytest.warns(UserWarning, match="lr is 0.125 in the script, but 0.25 in") as caught:
         script(0.125)
     assert len(caught) == 1
+
+
+def test_a_save_from_another_thread_waits_until_the_step_is_recorded(tmp_path, monkeypatch):
+    unbroken, resumed = (mean_trainer(optim.Momentum(0.5)) for _ in range(2))
+    saver, run = threading.Thread(target=unbroken.save, args=[tmp_path / "run"]), Step.run
+
+    def run_beside_a_save(step, batch):
+        outcome = run(step, batch)
+        if step.count == 2:
+            saver.start()
+            saver.join(0.3)
+        return outcome
+
+    class Join(fl.callbacks.Callback):
+        def on_step(self, trainer, metrics):
+            if trainer.steps == 2:
+                saver.join()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Step, "run", run_beside_a_save)
+        unbroken.fit(shuffled(), callbacks=[Join()])
+    resumed.fit(shuffled(), checkpoint=tmp_path / "run")
+    assert (snapshot(resumed), resumed.history) == (snapshot(unbroken), unbroken.history)

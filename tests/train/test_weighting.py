@@ -45,6 +45,18 @@ def test_accumulated_gradients_are_weighted_by_tokens():
     assert_close(trainer.model.value, [-0.3, 0.3])
 
 
+def test_a_window_that_the_first_release_began_by_rows_stays_in_proportion(tmp_path, monkeypatch):
+    old = fl.Trainer(logits(), lambda w, y: -jax.nn.log_softmax(w.value)[y].mean(), accumulating(2))
+    old.step(MANY * 0)
+    state = old._step.state()
+    monkeypatch.setattr(old._step, "state", lambda: {k: state[k] for k in ("random", "counters")})
+    old.save(tmp_path / "run")
+    trainer = fl.Trainer(logits(), token_loss, accumulating(2))
+    trainer.load(tmp_path / "run")
+    trainer.step(np.int32([[0, 0, 1, 1]]))
+    assert_close(trainer.model.value, [0.25, -0.25])
+
+
 def test_a_batch_without_labels_adds_nothing():
     trainer = fl.Trainer(logits(2, 0), token_loss, optim.AdamW(0.1))
     assert trainer.evaluate([NONE, FEW, MANY]) == trainer.evaluate([FEW, MANY])
@@ -232,6 +244,13 @@ def test_a_fit_that_makes_no_update_names_flush():
     trainer.optimizer.flush()
     assert trainer.model["w"].value == -3
     trainer.fit(batches, epochs=2, progress=False)  # A remainder after an update is routine.
+
+
+def test_so_does_one_whose_window_an_overflow_has_left_short():
+    trainer = mean_trainer(accumulating(2), precision="f16")
+    with pytest.warns(RuntimeWarning, match=r"no update.*flush"):
+        trainer.fit([np.float32([3])] * 2, progress=False)
+    assert trainer.skipped == 1
 
 
 @pytest.mark.parametrize(

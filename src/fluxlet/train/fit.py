@@ -49,7 +49,7 @@ class Fit:
                 stack.enter_context(claimed(self.call.checkpoint, self.step.strategy))
             epochs = self.resumer.catch_up(self.trainer, self.call)
             journal = self.resumer.journal
-            first = self.step.count - journal.batches if journal.spent == epochs.start else None
+            first = self._good_steps() - journal.batches if journal.spent == epochs.start else None
             if not self._is_over(epochs):
                 self._begin(stack, epochs.start)
             while not self._is_over(epochs):
@@ -61,7 +61,7 @@ class Fit:
                 for callback in self.call.callbacks:
                     callback._on_last_epoch(self.trainer)
         if first is not None and epochs and not self.stopped:
-            self._warn_if_no_update(self.step.count - first)
+            self._warn_if_no_update(self._good_steps() - first)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"termination": None}  # A callback may copy the Trainer.
@@ -79,8 +79,13 @@ class Fit:
         if self.call.checkpoint:
             stack.enter_context(self.termination.armed(wind_up))
 
+    def _good_steps(self) -> int:
+        """A skipped step, as when f16 overflows, takes no place in an accumulation."""
+        counts = self.step.guard.counts()
+        return counts.steps - counts.skipped
+
     def _warn_if_no_update(self, steps: int) -> None:
-        if self.step.pipeline.accumulations and self.step.pipeline.progress().held >= steps:
+        if self.step.pipeline.accumulations and self.step.pipeline.progress().held >= steps > 0:
             warnings.warn(
                 f"fit made no update: its {steps} steps did not fill AccumGrad's window. Call "
                 "trainer.optimizer.flush() to apply them. To silence this, train on more batches "
@@ -101,7 +106,8 @@ class Fit:
             )
             warnings.warn(message, RuntimeWarning, stacklevel=4)
         if metrics is not None:
-            self.resumer.journal.finish_epoch(metrics)
+            with self.resumer.lock:
+                self.resumer.journal.finish_epoch(metrics)
             self._tell([c.on_epoch for c in self.call.callbacks], self.resumer.journal.rows[-1])
 
     def _tell(self, methods: list[Listener], metrics: dict[str, float]) -> None:
@@ -119,9 +125,11 @@ class Fit:
         bar, metrics = ProgressBar(title, total, journal.batches, journal.means, show), None
         try:
             if self._steps(bar, total):
-                bar.measure()
-                self.step.weighting.warn(journal.means.by_rows())
-                metrics = numbers(journal.means.result() | self._validate())
+                with self.resumer.lock:
+                    bar.measure()
+                    self.step.weighting.warn(journal.means.by_rows())
+                    trained = journal.means.result()
+                metrics = numbers(trained | self._validate())
         finally:
             bar.close(metrics)
         return metrics
@@ -132,9 +140,10 @@ class Fit:
         with closing(self.resumer.rest_of_epoch(self.call.loader)) as batches:
             while (fetched := _next(batches)) is not None:
                 size, batch = fetched
-                outcome = self._step(batch)
-                journal.means.add(outcome, size)
-                bar.advance(size)
+                with self.resumer.lock:
+                    outcome = self._step(batch)
+                    journal.means.add(outcome, size)
+                    bar.advance(size)
                 if not self._between_steps(outcome, ends_epoch=journal.batches == total):
                     return False
         if not journal.batches:

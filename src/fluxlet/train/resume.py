@@ -8,9 +8,10 @@ call whose epochs are all done trains nothing.
 import enum
 import os
 import sys
+import threading
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -146,6 +147,8 @@ class Resumer:
 
     def __init__(self, step: Step) -> None:
         self.journal = Journal()
+        # Held while the weights and the journal disagree, so that another thread's save waits.
+        self.lock = threading.RLock()
         self._step = step
         self._state = State.IDLE
         self._asked = 0  # The epochs that this script's calls to `fit` have asked for.
@@ -169,13 +172,19 @@ class Resumer:
             self._call = FitArguments(**{name: fit[name] for name in names.split()})
         return self
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "lock"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, lock=threading.RLock())
+
     def history(self) -> History:
         """The epochs so far, with one that was stopped part-way but not one that is under way."""
         return self.journal.history(with_unfinished=self._state is not State.TRAINING)
 
     def save(self, path: FilePath) -> None:
         """Write the Trainer to `path`."""
-        with signals.held, self._validation.undone() if self._validation else nullcontext():
+        with signals.held, self.lock, self._before_validation():
             if self._call is not None:
                 self._note(self._call)
             save_trainer(path, self._step, self.journal.record())
@@ -221,20 +230,23 @@ class Resumer:
             self._asked = self.journal.spent  # Unlike a stop, a failure gives up no epochs.
             raise
         finally:
-            self._state, self._call = State.IDLE, None
-            self._note(call)
-            self._validation = None
+            with self.lock:
+                self._state, self._call = State.IDLE, None
+                self._note(call)
+                self._validation = None
 
     @contextmanager
     def validating(self, loader: Iterable[Any]) -> Iterator[None]:
         """A block that a save or a failure treats as not begun, since a resumed run repeats it."""
-        self._validation = before = Rewind(self._step, _position(loader))
+        with self.lock:
+            self._validation = before = Rewind(self._step, _position(loader))
         try:
             yield
         except BaseException:
             before.undo()
             raise
-        self._validation = None
+        with self.lock:
+            self._validation = None
 
     def rest_of_epoch(self, loader: Iterable[Any]) -> Batches:
         """The batches of the current epoch that have not been trained on."""
@@ -244,6 +256,9 @@ class Resumer:
         self._pass_epoch = self.journal.spent
         set_epoch(loader, self.journal.spent)
         return self._step.strategy.batches(loader, done)
+
+    def _before_validation(self) -> AbstractContextManager[None]:
+        return self._validation.undone() if self._validation else nullcontext()
 
     def _note(self, call: FitArguments) -> None:
         training, done = _position(call.loader), self.journal.batches

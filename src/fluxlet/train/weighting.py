@@ -34,23 +34,26 @@ class Weighting:
     """Weights the gradients of an accumulation, and warns once if counts differ."""
 
     def __init__(self) -> None:
-        # What a row weighs, and whether counts have ever differed.
-        self.state = Buffer(np.array([1, 0], np.float32))
+        # What a row weighs, whether counts have ever differed, and what a label weighs once known.
+        self.state = Buffer(np.array([1, 0, 0], np.float32))
         self.warned = False
 
     def reset(self) -> None:
-        self.state.set_value(np.array([1, 0], np.float32))
+        self.state.set_value(np.array([1, 0, 0], np.float32))
 
     def weight(self, count: Array, rows: int) -> Array:
-        """Inside the step: `count`, or once any step's counts have differed, the rows.
+        """Inside the step: a multiple of `count`, or once any counts have differed, of the rows.
 
-        A row then weighs what it last did, so that a window that is half full stays in proportion.
+        A window that is half full stays in proportion: a row goes on weighing what it last did, and
+        the first batch weighs its rows, as every batch in the first release's files does.
         """
-        unit, differed = jnp.unstack(as_array(self.state))
+        row, differed, label = jnp.unstack(as_array(self.state))
         by_rows = jnp.isnan(count) | (differed > 0)
-        unit = jnp.where(by_rows | (count == 0), unit, count / rows)
-        self.state.set_value(jnp.stack([unit, by_rows.astype(unit.dtype)]))
-        return jnp.where(by_rows & (count != 0), unit * rows, count)
+        by_labels = ~by_rows & (count != 0)
+        label = jnp.where(by_labels & (label == 0), rows / count, label)
+        row = jnp.where(by_labels, label * count / rows, row)
+        self.state.set_value(jnp.stack([row, by_rows.astype(row.dtype), label]))
+        return jnp.where(count == 0, 0, row * rows)
 
     def check(self) -> None:
         """Warn if an accumulation has met counts that differ."""
