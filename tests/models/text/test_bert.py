@@ -78,6 +78,14 @@ def test_a_new_head_is_saved_for_transformers(tmp_path, class_name, shape):
     assert_close(fl.jit(ours)(*batch)[0], expected[0], 1e-4)
 
 
+def test_a_class_is_the_same_whether_or_not_the_last_block_computes_every_token(tmp_path):
+    save_bert(tmp_path, "BertForSequenceClassification")
+    model, batch = fl.models.load(tmp_path), padded_batch()
+    expected, last = fl.jit(model)(*batch), model.layers[-1]
+    model.layers[-1] = fl.remat(lambda x, mask: last(x, mask=mask))
+    assert_close(fl.jit(model)(*batch), expected)
+
+
 def test_a_new_head_keeps_the_files_pooler(tmp_path):
     expected = save_bert(tmp_path).pooler.dense.weight.detach().T
     assert_close(fl.models.load(tmp_path, classes=2).pooler.weight.value, expected)

@@ -52,8 +52,11 @@ class Block(Module):
         self.mlp_drop = nn.Dropout(plan.dropout)
         self.mlp_norm = nn.LayerNorm(size, eps=plan.eps)
 
-    def __call__(self, x: jax.Array, *, mask: jax.Array | None = None) -> jax.Array:
-        x = self.attention_norm(x + self.attention_drop(self.attention(x, mask=mask)))
+    def __call__(
+        self, x: jax.Array, context: jax.Array | None = None, *, mask: jax.Array | None = None
+    ) -> jax.Array:
+        """`x` may be some of the tokens of `context`, which is the whole text."""
+        x = self.attention_norm(x + self.attention_drop(self.attention(x, context, mask=mask)))
         return self.mlp_norm(x + self.mlp_drop(self.down(self.up(x))))
 
 
@@ -170,11 +173,23 @@ class Bert(TextModel):
     def features(self, ids: Any, mask: Any = None, types: Any = None) -> jax.Array:
         """What the head sees, `(N, T, size)`."""
         ids, mask = checked_batch(ids, mask, self._longest)
+        return self._through(self.layers, ids, mask, types)
+
+    def _through(
+        self, layers: list[Block], ids: jax.Array, mask: jax.Array | None, types: Any
+    ) -> jax.Array:
         x = self._with_types(self.embed(ids), types) + self.positions(self._positions_of(ids, mask))
         x = self.drop(self.norm(x))
-        for layer in self.layers:
+        for layer in layers:
             x = layer(x, mask=over_keys(mask))
         return x
+
+    def _first_state(self, ids: jax.Array, mask: jax.Array | None, types: Any) -> jax.Array:
+        """The first token's last state. The last block need not compute the other tokens'."""
+        if type(last := self.layers[-1]) is not Block:  # The user's may want them all.
+            return at_first_token(self.features(ids, mask, types), mask)
+        x = self._through(self.layers[:-1], ids, mask, types)
+        return last(at_first_token(x, mask)[:, None], x, mask=over_keys(mask))[:, 0]
 
     def _with_types(self, x: jax.Array, types: Any) -> jax.Array:
         if types is None:
@@ -187,10 +202,11 @@ class Bert(TextModel):
 
     def __call__(self, ids: Any, mask: Any = None, types: Any = None) -> jax.Array:
         ids, mask = checked_batch(ids, mask, self._longest)
-        x = self.features(ids, mask, types)
         if self._head_kind == "sequence":
-            x = at_first_token(x, mask)
+            x = self._first_state(ids, mask, types)
             x = x if self.pooler is None else self.pooler(x)
+        else:
+            x = self.features(ids, mask, types)
         return x if self.head is None else self.head(x)
 
 
