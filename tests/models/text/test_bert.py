@@ -86,6 +86,16 @@ def test_a_class_is_the_same_whether_or_not_the_last_block_computes_every_token(
     assert_close(fl.jit(model)(*batch), expected)
 
 
+def test_lora_trains_with_a_new_head_and_pooler_and_merges_for_transformers(tmp_path):
+    save_bert(tmp_path, "BertForMaskedLM", **ONE)
+    model, batch = nn.lora(fl.models.load(tmp_path, classes=2), 2), padded_batch()
+    pooler = np.array(model.pooler.weight.value)
+    fl.Trainer(model, lambda m, *batch: m(*batch).sum(), fl.optim.Adam(0.05)).step(*batch)
+    assert (model.pooler.weight.value != pooler).any()
+    expected = on_padded(reopened(nn.merge_lora(model), tmp_path / "saved"), *batch)
+    assert_close(fl.jit(model)(*batch), expected.detach(), 1e-4)
+
+
 def test_a_new_head_keeps_the_files_pooler(tmp_path):
     expected = save_bert(tmp_path).pooler.dense.weight.detach().T
     assert_close(fl.models.load(tmp_path, classes=2).pooler.weight.value, expected)

@@ -245,10 +245,10 @@ class Roberta(Bert):
         return blank_embedding(rows, size, padding), rows - padding - 1
 
     def _positions_of(self, ids: jax.Array, mask: jax.Array | None) -> jax.Array:
-        counted = ids != self.positions.padding_idx
+        counted = jnp.not_equal(ids, padding := self.positions.padding_idx or 0)
         if mask is not None:
             counted &= mask.cumsum(1) > 0  # The padding on the left may be of any token.
-        return counted.cumsum(1) * counted + self.positions.padding_idx
+        return counted.cumsum(1) * counted + padding
 
     def _language_head(self, config: Config, plan: Plan) -> nn.Chain:
         return super()._language_head(config, plan._replace(activation=ops.gelu_erf))

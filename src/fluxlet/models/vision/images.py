@@ -40,12 +40,12 @@ class ImageModel(Pretrained):
         if len(shapes := {array.shape for array in pixels}) > 1:
             raise ValueError(f"The model's files leave images of several shapes: {sorted(shapes)}.")
         images = np.stack(pixels).reshape(len(pixels), *pixels[0].shape[:2], channels)
-        scaled = images.astype(np.float32) * np.float32(recipe.scale)
-        return {"images": (scaled - np.float32(recipe.mean)) / np.float32(recipe.deviation)}
+        mean, deviation = (np.array(m, np.float32) for m in (recipe.mean, recipe.deviation))
+        return {"images": (images.astype(np.float32) * recipe.scale - mean) / deviation}
 
 
 def _listed(examples: Iterable[Any]) -> list[Any]:
-    shape = getattr(examples, "shape", ())
+    shape: tuple[int, ...] = getattr(examples, "shape", ())
     is_one_image = len(shape) == 3 and shape[-1] <= 4
     if is_one_image or not isinstance(examples, Iterable) or not (examples := list(examples)):
         raise TypeError("preprocess expects a list of one or more images; write [image].")

@@ -75,7 +75,8 @@ def _transformers(config: Config, kind: str) -> Recipe:
     config.settings = _DEFAULTS[kind] | given
     is_square = kind in ("ViT", "DeiT")
     config.require(do_pad=False, do_rescale=True, max_size=None, default_to_square=is_square)
-    size, crops = None, []
+    size: Size | int | None = None
+    crops: list[Size] = []
     if config.flag("do_resize", True):
         size = _size(config, "size", is_square=is_square)
     if kind == "ConvNext" and size is not None:
