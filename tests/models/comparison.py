@@ -42,7 +42,7 @@ def greedy_alone(theirs, prompts, count, **options):
 
 
 def assert_matches(ours, arguments, theirs, expected, real=None):
-    """`ours(*arguments)` is the tensor `expected`, at the tokens that `real` marks if it has any."""
+    """`ours(*arguments)` is the tensor `expected`, at any tokens that `real` marks."""
     where = np.ones(expected.shape, np.float32)
     if real is not None and expected.ndim == 3:
         where *= real[..., None]

@@ -162,7 +162,7 @@ def depends_on(holder: object, *names: str) -> None:
 
 @contextmanager
 def listening(listener: Listener) -> Iterator[None]:
-    """Tell `listener` of each `depends_on` in the block, which comes before the use it announces."""
+    """Tell `listener` of each `depends_on` in the block, before the use that it announces."""
     token = _listeners.set((*_listeners.get(), listener))
     try:
         yield

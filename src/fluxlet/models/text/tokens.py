@@ -113,7 +113,7 @@ def _tokenizer(files: Files) -> "Tokenizer":
         name, build = "vocab.txt", functools.partial(_word_pieces, files)
     else:
         raise FileNotFoundError(
-            f"{files.folder} has no tokenizer.json or vocab.txt. transformers converts other forms: "
+            f"{files.folder} has no tokenizer.json or vocab.txt. To convert another form, run "
             "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
         )
     try:
