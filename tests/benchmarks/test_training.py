@@ -6,7 +6,7 @@ import pytest
 
 import fluxlet as fl
 from benchmarks import training
-from benchmarks.harness import OTHER, OURS
+from benchmarks.harness import OTHER, OURS, OURS_IN_FLOAT32, peers
 from benchmarks.models import ROWS, in_fluxlet
 
 
@@ -79,6 +79,14 @@ def test_peers_that_are_not_installed(monkeypatch, capsys):
     with pytest.raises(SystemExit):
         training.parse_arguments(["--compile"])
     assert "not installed: torch" in capsys.readouterr().err
+
+
+def test_mixed_precision_runs_beside_autocast_and_our_own_float32(monkeypatch):
+    monkeypatch.setattr(training.importlib.util, "find_spec", lambda name: True)
+    chosen = training.contenders("mlp", training.parse_arguments(["--precision", "bf16"]), "cache")
+    precisions = {name: contender.arguments["precision"] for name, contender in chosen.items()}
+    assert precisions == {OURS: "bf16", OURS_IN_FLOAT32: None, "torch": "bf16"}
+    assert peers(chosen) == ["torch"]
 
 
 def test_a_gpu_run_never_pins_jax_to_the_cpu():
