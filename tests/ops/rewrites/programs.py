@@ -15,7 +15,7 @@ from tests.oracle import assert_close, normal
 def operations(f, *args):
     """The Operations of `f` after the pass, in order, with what each has taken in."""
     staged = stage(lambda arrays: f(*arrays), [jax.typeof(jnp.asarray(a)) for a in args])
-    return list(_operations(staged.pure._jaxpr))
+    return list(_operations(staged.pure.jaxpr))
 
 
 def _operations(jaxpr):
