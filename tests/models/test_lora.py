@@ -75,7 +75,7 @@ def test_an_adapted_model_generates_what_its_merged_copy_does_in_transformers(tm
     assert list(fl.generate(model, IDS[:1].tolist(), 6)[0]) == after != before
 
 
-def test_a_rematerialised_model_has_the_same_gradients_and_saves_once_unwrapped(tmp_path):
+def test_a_rematerialised_model_has_the_same_gradients(tmp_path):
     save_llama(tmp_path, num_hidden_layers=1)
     model = moved(nn.lora(fl.models.load(tmp_path), rank=2))
     gradient = fl.jit(lambda: fl.gradient(lambda m: losses.cross_entropy(m(IDS), IDS), model))
@@ -85,8 +85,22 @@ def test_a_rematerialised_model_has_the_same_gradients_and_saves_once_unwrapped(
     assert gradient.compilations == 2
     for param in expected.params:
         np.testing.assert_allclose(actual[param], expected[param], atol=1e-5)
-    fl.replace(model, "layers", lambda wrapped: wrapped.function)
-    fl.models.save(tmp_path / "tuned", nn.merge_lora(model))
+
+
+@pytest.mark.parametrize(
+    ("save", "select"),
+    [(save_llama, ["layers.0.attention", "layers.1", "norm"]), (save_gpt2, "h")],
+)
+def test_a_rematerialised_model_saves_and_generates_as_the_plain_one(tmp_path, save, select):
+    save(tmp_path, tie_word_embeddings=True)
+    plain, wrapped = fl.models.load(tmp_path), fl.models.load(tmp_path)
+    paths = list(fl.params(fl.replace(wrapped, select, fl.remat)).keys())
+    fl.models.save(tmp_path / "plain", plain)
+    fl.models.save(tmp_path / "wrapped", wrapped)
+    for file in (tmp_path / "plain").iterdir():
+        assert (tmp_path / "wrapped" / file.name).read_bytes() == file.read_bytes()
+    assert list(fl.params(wrapped).keys()) == paths
+    assert fl.generate(wrapped, IDS[:1], 3) == fl.generate(plain, IDS[:1], 3)
 
 
 def test_a_head_of_several_layers_is_spared_and_a_new_pooler_trains(tmp_path):

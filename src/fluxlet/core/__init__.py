@@ -44,7 +44,7 @@ from fluxlet.core.rewriting.graph import Graph, Node, Replacement, Value
 from fluxlet.core.rewriting.operation import Operation
 from fluxlet.core.rewriting.rewrite import rule
 from fluxlet.core.tracing.counts import Count, call_counting, marked_mean
-from fluxlet.core.transforms.control_flow import cond, remat, scan
+from fluxlet.core.transforms.control_flow import Remat, cond, remat, scan
 from fluxlet.core.transforms.functional import functional
 from fluxlet.core.transforms.gradient import (
     backward,

@@ -11,6 +11,7 @@ from fluxlet.models import hub, weights
 from fluxlet.models.config import Config
 from fluxlet.models.loading import outlined
 from fluxlet.models.pretrained import Pretrained
+from fluxlet.models.wrappers import unwrapped
 
 
 def save(folder: FilePath, model: Pretrained) -> None:
@@ -19,6 +20,7 @@ def save(folder: FilePath, model: Pretrained) -> None:
     The folder gets the configuration, the weights in the model's dtype, and the tokeniser's and
     preprocessor's files. No file is replaced until all are written.
     """
+    model = unwrapped(model)
     if not isinstance(model, Pretrained) or model._files is None:
         raise TypeError(
             "fl.models.save(folder, model) writes what fl.models.load returned; got a "

@@ -12,6 +12,7 @@ from fluxlet.core import Jit, Module, as_array
 from fluxlet.models.text.decoding import Start
 from fluxlet.models.text.generation_settings import Generative
 from fluxlet.models.text.padding import checked_batch, checked_mask, over_keys, positions_of
+from fluxlet.models.wrappers import unwrapped
 
 
 class Memory(NamedTuple):
@@ -91,7 +92,7 @@ class EncoderDecoder(Generative):
         return self.head(self._decoded(ids, caches, over_keys(mask), positions)[:, -1])
 
     def _blocks(self) -> list[Block]:
-        return [getattr(layer, "function", layer) for layer in self.decoder.layers]
+        return unwrapped(self.decoder).layers
 
     def _start_from(self, inputs: np.ndarray, mask: np.ndarray | None = None) -> Start:
         """Runs the encoder, and projects its output once for each block."""

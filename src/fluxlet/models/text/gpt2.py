@@ -20,6 +20,7 @@ from fluxlet.models.text import generation
 from fluxlet.models.text.decoder import Caches, Decoder, decoder_head
 from fluxlet.models.text.generation_settings import check_is_implemented, fixed_rules
 from fluxlet.models.text.padding import checked_batch, positions_of
+from fluxlet.models.wrappers import unwrapped
 
 _INIT = nn.init.normal(std=0.02)
 _ALIASES = {
@@ -182,7 +183,7 @@ class GPT2(Decoder):
         return self.ln_f(x)
 
     def _attentions(self) -> list[nn.MultiHeadAttention]:
-        return [getattr(block, "function", block).attn for block in self.h]
+        return [block.attn for block in unwrapped(self.h)]
 
     def _embedding(self) -> nn.Embedding:
         return self.wte

@@ -10,6 +10,7 @@ from fluxlet.models.config import Config
 from fluxlet.models.pretrained import Head, HeadKind, blank, blank_embedding
 from fluxlet.models.text.decoder import Caches, Decoder, decoder_head
 from fluxlet.models.text.rotary import rotary_of
+from fluxlet.models.wrappers import unwrapped
 
 
 def _classes(family: str) -> dict[HeadKind, str]:
@@ -121,7 +122,7 @@ class Llama(Decoder):
         return self.norm(x)
 
     def _attentions(self) -> list[nn.MultiHeadAttention]:
-        return [getattr(layer, "function", layer).attention for layer in self.layers]
+        return [layer.attention for layer in unwrapped(self.layers)]
 
     def _embedding(self) -> nn.Embedding:
         return self.embed
