@@ -92,6 +92,8 @@ def outlined(
     labels = None if kind in (None, "language") else _labels(config, classes)
     model = architecture._from_config(config, Head(kind, len(labels or ())))
     model._head_kind, model.labels = kind, labels
+    if classes is not None:  # It chooses transformers' loss, and was for the old head.
+        config.settings.pop("problem_type", None)
     return model
 
 

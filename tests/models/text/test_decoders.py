@@ -58,6 +58,32 @@ def test_a_padded_row_equals_the_row_alone(tmp_path, save):
     assert_close(padded[2:, 4:], alone)
 
 
+@pytest.mark.parametrize(("save", "family"), [(save_gpt2, "GPT2"), (save_llama, "Llama")])
+def test_a_text_is_classified_at_its_last_token_that_does_not_pad(tmp_path, save, family):
+    theirs = save(tmp_path, f"{family}ForSequenceClassification", pad_token_id=2)
+    model = fl.models.load(tmp_path)
+    ids = np.array([[5, 6, 7, 2], [5, 2, 2, 2], [5, 2, 6, 7], [2, 2, 2, 2]])
+    expected = result_of(theirs, input_ids=ids).detach()
+    for actual in fl.jit(lambda: (model(ids), model(ids, np.ones_like(ids))))():
+        assert_close(actual, expected, 1e-4)
+
+
+def test_a_new_head_does_not_keep_the_old_one_s_kind_of_loss(tmp_path):
+    save_llama(tmp_path, "LlamaForSequenceClassification", num_labels=1, problem_type="regression")
+    assert reopened(fl.models.load(tmp_path), tmp_path / "old").config.problem_type == "regression"
+    model = fl.models.load(tmp_path, classes=3)
+    assert reopened(model, tmp_path / "new").config.problem_type is None
+
+
+@pytest.mark.parametrize("change", [{"rope_scaling": {}}, {"original_max_position_embeddings": 8}])
+def test_rotary_settings_outside_their_section_are_read_as_in_transformers(tmp_path, change):
+    build = type(save_llama(tmp_path, head_dim=16, rope_parameters=dict(LLAMA3)))
+    edit_config(tmp_path, **change)
+    expected = build.from_pretrained(tmp_path).model.rotary_emb.inv_freq
+    actual = fl.models.load(tmp_path).layers[0].attention.rotary.frequencies
+    np.testing.assert_allclose(actual, expected, 1e-5)
+
+
 def test_older_keys_for_rotary_positions_mean_the_same(tmp_path):
     save_llama(tmp_path, rope_parameters=LLAMA3)
     expected = fl.models.load(tmp_path).layers[0].attention.rotary.frequencies

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from fluxlet import nn
@@ -22,6 +23,9 @@ class Decoder(Generative):
     That is the logits of each token's successor, `(N, T, vocab)`; those of each token's class or of
     the whole text's, read at its last token; or with no head the last hidden states.
     """
+
+    _padding: int | None = None
+    """The configuration's `pad_token_id`, which a head for whole texts skips."""
 
     def _hidden(
         self, ids: jax.Array, mask: jax.Array | None, positions: jax.Array, caches: Caches | None
@@ -43,7 +47,16 @@ class Decoder(Generative):
         head = getattr(self, self._head_path)
         if head is None:
             return x
-        return head(at_last_token(x, mask) if self._head_kind == "sequence" else x)
+        return head(self._summary(x, ids, mask) if self._head_kind == "sequence" else x)
+
+    def _summary(self, x: jax.Array, ids: jax.Array, mask: jax.Array | None) -> jax.Array:
+        """Where the end token also pads, the head was trained on the token before it."""
+        if self._padding is None:
+            return at_last_token(x, mask)
+        real = jnp.ones(ids.shape, bool) if mask is None else mask
+        words = real & (ids != self._padding)
+        first = jnp.arange(ids.shape[1])[None] == real.argmax(1)[:, None]
+        return at_last_token(x, words | first)
 
     def new_caches(self, batch: int, capacity: int) -> list[nn.KVCache]:
         """Empty caches for `next_logits`, with room for `capacity` tokens in each row."""

@@ -154,6 +154,8 @@ class GPT2(Decoder):
             init=blank,
         )
         model.lm_head = decoder_head(config, head, model.wte, tied=True)
+        if head.kind == "sequence":
+            model._padding = config.token("pad_token_id", None, model.wte.vocab)
         return model
 
     def _place_of(self, path: str, layer: object) -> Place:

@@ -75,7 +75,8 @@ class Llama(Decoder):
         bias = type(self) is Llama and config.flag("mlp_bias", False)
         depth = config.depth("num_hidden_layers", 32, "layers")
         self.context = config.integer("max_position_embeddings", self._default_context)
-        self.embed = blank_embedding(vocab, size, config.token("pad_token_id", None, vocab))
+        self._padding = config.token("pad_token_id", None, vocab)
+        self.embed = blank_embedding(vocab, size, self._padding)
         self.layers = [
             Block(
                 self._attention(config, size, window),

@@ -7,10 +7,14 @@ import numpy as np
 from fluxlet import nn
 from fluxlet.models.config import Config
 
+_ORIGINAL = "original_max_position_embeddings"
+
 
 def rotary_of(config: Config, head_size: int) -> nn.RotaryPositions:
     # Older files have rope_theta and rope_scaling, and newer ones rope_parameters.
-    rope = config.section("rope_scaling" if config.has("rope_scaling") else "rope_parameters")
+    rope = config.section("rope_scaling" if config.settings.get("rope_scaling") else "rope_parameters")
+    if config.has(_ORIGINAL):  # transformers lets it override the section's.
+        rope.settings[_ORIGINAL] = config.integer(_ORIGINAL, None)
     for settings in (config, rope):
         if settings.has("partial_rotary_factor"):
             settings.require(partial_rotary_factor=1)
@@ -28,7 +32,7 @@ def _linear(rates: np.ndarray, rope: Config) -> np.ndarray:
 
 def _llama3(rates: np.ndarray, rope: Config) -> np.ndarray:
     """Slows the pairs that made few turns over the original context, and blends in between."""
-    turns = rates * rope.integer("original_max_position_embeddings", None) / (2 * math.pi)
+    turns = rates * rope.integer(_ORIGINAL, None) / (2 * math.pi)
     few, many = rope.number("low_freq_factor", None), rope.number("high_freq_factor", None)
     kept = np.interp(turns, [few, many], [0, 1])
     return kept * rates + (1 - kept) * _linear(rates, rope)
