@@ -75,8 +75,8 @@ class EncoderDecoder(Generative):
         """What the head sees, `(N, T, size)`. `mask` marks the real inputs."""
         ids, _ = checked_batch(decoder_ids, None, getattr(self, "context", None))
         encoded, depth = self._encoded(inputs, mask), len(self.decoder.layers)
-        if len(ids) != len(encoded):
-            raise ValueError(f"Expected decoder_ids for {len(encoded)} inputs; got {ids.shape}.")
+        if ids.shape[0] != (count := encoded.shape[0]):
+            raise ValueError(f"Expected decoder_ids for {count} inputs; got {ids.shape}.")
         mask = None if mask is None else checked_mask(mask, encoded.shape[:2])
         caches = Caches([None] * depth, [Memory(encoded, None, over_keys(mask))] * depth)
         return self._decoded(ids, caches, None, positions_of(ids, None))

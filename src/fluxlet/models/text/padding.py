@@ -27,6 +27,8 @@ def checked_mask(mask: Any, shape: tuple[int, ...]) -> jax.Array:
         raise ValueError(
             f"Expected a mask of shape {shape}, true at real tokens; got {mask.shape}."
         )
+    if not shape[-1]:
+        raise ValueError(f"Expected rows of one token or more; got the shape {shape}.")
     return mask != 0
 
 
@@ -43,10 +45,10 @@ def positions_of(ids: jax.Array, mask: jax.Array | None) -> jax.Array:
 
 def at_first_token(x: jax.Array, mask: jax.Array | None) -> jax.Array:
     """`(N, T, size)` to `(N, size)`."""
-    return x[:, 0] if mask is None else x[jnp.arange(len(x)), mask.argmax(1)]
+    return x[:, 0] if mask is None else x[jnp.arange(x.shape[0]), mask.argmax(1)]
 
 
 def at_last_token(x: jax.Array, mask: jax.Array | None) -> jax.Array:
     """`(N, T, size)` to `(N, size)`."""
     last = None if mask is None else x.shape[1] - 1 - mask[:, ::-1].argmax(1)
-    return x[:, -1] if last is None else x[jnp.arange(len(x)), last]
+    return x[:, -1] if last is None else x[jnp.arange(x.shape[0]), last]
