@@ -190,8 +190,7 @@ class T5(_WithEncoder, EncoderDecoder):
     @classmethod
     def _review(cls, config: Config) -> None:
         super()._review(config)
-        for alias in _ALIASES.keys() & config.settings.keys():
-            config.settings[_ALIASES[alias]] = config.settings.pop(alias)
+        config.rename(**_ALIASES)
         if config.settings.get("architectures") == ["T5EncoderModel"]:
             config.settings.update(architectures=["T5Model"], is_encoder_decoder=False)
 

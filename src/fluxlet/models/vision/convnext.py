@@ -94,7 +94,3 @@ class ConvNext(ImageModel):
         for stage in self.stages:
             x = stage(x)
         return self.norm(self.pool(x))
-
-    def __call__(self, images: Any) -> jax.Array:
-        x = self.features(images)
-        return x if self.head is None else self.head(x)

@@ -4,6 +4,7 @@ import reprlib
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 
 from fluxlet.models.pretrained import Pretrained
@@ -20,6 +21,18 @@ class ImageModel(Pretrained):
     """A model that reads normalised images, `(N, H, W, channels)`."""
 
     _channels: int = 3
+    head: Any
+
+    def features(self, images: Any) -> jax.Array:
+        raise NotImplementedError
+
+    def _summary(self, x: jax.Array) -> jax.Array:
+        """What the head takes of the features."""
+        return x
+
+    def __call__(self, images: Any) -> jax.Array:
+        x = self.features(images)
+        return x if self.head is None else self.head(self._summary(x))
 
     def preprocess(self, examples: Iterable[Any]) -> dict[str, np.ndarray]:
         """The model's argument `images`: resized, cropped and normalised as for its evaluation.

@@ -195,10 +195,6 @@ class StagedResNet(ImageModel):
             x = stage(x)
         return self.pool(x)
 
-    def __call__(self, images: Any) -> jax.Array:
-        x = self.features(images)
-        return x if self.head is None else self.head(x)
-
 
 def _block(config: Config, before: int, after: int, stride: int) -> Module:
     if config.choice("layer_type", "bottleneck", {"basic": True, "bottleneck": False}):

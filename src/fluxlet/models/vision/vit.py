@@ -133,10 +133,6 @@ class ViT(ImageModel):
             x = layer(x)
         return self.norm(x)
 
-    def __call__(self, images: Any) -> jax.Array:
-        x = self.features(images)
-        return x if self.head is None else self.head(self._summary(x))
-
 
 def _attention(config: Config, size: int) -> nn.MultiHeadAttention:
     heads = config.divisor("num_attention_heads", 12, size)
