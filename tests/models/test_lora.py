@@ -94,12 +94,12 @@ def test_a_rematerialised_model_has_the_same_gradients(tmp_path):
 def test_a_rematerialised_model_saves_and_generates_as_the_plain_one(tmp_path, save, select):
     save(tmp_path, tie_word_embeddings=True)
     plain, wrapped = fl.models.load(tmp_path), fl.models.load(tmp_path)
-    paths = list(fl.params(fl.replace(wrapped, select, fl.remat)).keys())
+    paths = list(fl.state(fl.replace(wrapped, select, fl.remat)))
     fl.models.save(tmp_path / "plain", plain)
     fl.models.save(tmp_path / "wrapped", wrapped)
     for file in (tmp_path / "plain").iterdir():
         assert (tmp_path / "wrapped" / file.name).read_bytes() == file.read_bytes()
-    assert list(fl.params(wrapped).keys()) == paths
+    assert list(fl.state(wrapped)) == paths
     assert fl.generate(wrapped, IDS[:1], 3) == fl.generate(plain, IDS[:1], 3)
 
 

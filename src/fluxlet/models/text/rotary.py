@@ -12,7 +12,9 @@ _ORIGINAL = "original_max_position_embeddings"
 
 def rotary_of(config: Config, head_size: int) -> nn.RotaryPositions:
     # Older files have rope_theta and rope_scaling, and newer ones rope_parameters.
-    rope = config.section("rope_scaling" if config.settings.get("rope_scaling") else "rope_parameters")
+    rope = config.section(
+        "rope_scaling" if config.settings.get("rope_scaling") else "rope_parameters"
+    )
     if config.has(_ORIGINAL):  # transformers lets it override the section's.
         rope.settings[_ORIGINAL] = config.integer(_ORIGINAL, None)
     for settings in (config, rope):
