@@ -36,11 +36,11 @@ def loss(model, batch):  # Padding comes last, so no real token sees it and no m
 fl.seed(0)
 model = nn.lora(fl.models.load(options.model), rank=8)
 lines = enumerate(options.chats.read_bytes().splitlines(), 1)
-examples = [example(number, line) for number, line in lines if line.strip()]
-train, held_out = data.split_obs(examples, at=0.9, shuffle=True)
+if len(examples := [example(number, line) for number, line in lines if line.strip()]) < 2:
+    parser.error(f"{options.chats} needs two chats or more, since some are held out")
+train, held_out = data.split_obs(examples, at=len(examples) * 9 // 10, shuffle=True)
 batching = {"collate": data.pad({"next": -100}), "bucket_by": lambda e: len(e["ids"])}
 validation = data.DataLoader(held_out, 4, **batching)
-
 trainer = fl.Trainer(model, loss, optim.AdamW(5e-4), save="trainable")
 print(f"held-out loss before: {trainer.evaluate(validation)['loss']:.3f}")
 batches = data.DataLoader(train, 4, shuffle=True, **batching)

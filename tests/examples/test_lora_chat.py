@@ -50,3 +50,12 @@ def test_a_line_that_is_no_chat_is_named(tmp_path, run, capsys, bad):
     with pytest.raises(SystemExit):
         run("lora_chat.py", tmp_path / "chats", "--model", tmp_path)
     assert "line 3 is not" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("text", ["", "\n \n", line("a")])
+def test_a_file_with_too_few_chats_is_refused(tmp_path, run, capsys, text):
+    save_chat_model(tmp_path)
+    (tmp_path / "chats").write_text(text)
+    with pytest.raises(SystemExit):
+        run("lora_chat.py", tmp_path / "chats", "--model", tmp_path)
+    assert "two chats or more" in capsys.readouterr().err
