@@ -187,3 +187,22 @@ def test_another_models_tokeniser_is_not_left_beside_the_weights(tmp_path):
 def test_only_a_loaded_model_can_be_saved_as_a_folder(tmp_path):
     with pytest.raises(TypeError, match=r"Use fl\.save"):
         fl.models.save(tmp_path, nn.Dense(2, 2))
+
+
+@pytest.mark.parametrize(
+    ("path", "option", "value"),
+    [
+        ("layers.0.mlp.gate", "activation", fl.ops.relu),
+        ("norm", "eps", 0.5),
+        ("layers.1.attention", "window", 2),
+        ("layers.1.attention.rotary", "base", 5.0),
+    ],
+)
+def test_an_edited_option_that_the_folder_would_lose_is_refused(tmp_path, path, option, value):
+    save_llama(tmp_path)
+    model = fl.models.load(tmp_path)
+    assert hasattr(fl.modules(model)[path], option)
+    setattr(fl.modules(model)[path], option, value)
+    with pytest.raises(ValueError, match=f"{path}.{option} is "):
+        fl.models.save(tmp_path / "saved", model)
+    assert not (tmp_path / "saved").exists()

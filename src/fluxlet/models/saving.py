@@ -13,6 +13,9 @@ from fluxlet.models.loading import outlined
 from fluxlet.models.pretrained import Pretrained
 from fluxlet.models.wrappers import unwrapped
 
+# The layers' options that change a result and no weight's shape.
+_OPTIONS = ("activation", "eps", "heads", "window", "base", "frequencies", "stride", "padding")
+
 
 def save(folder: FilePath, model: Pretrained) -> None:
     """Writes a model from `fl.models.load` to a folder that both `load` and transformers open.
@@ -61,6 +64,7 @@ def _check_is_as_configured(model: Pretrained, settings: hub.Settings) -> None:
     twin = outlined(type(model), Config(dict(settings), "the model's configuration", shapes))
     expected = weights.slots_of(twin)
     lines = _other_layers(model, twin) or weights.misfits(expected, shapes)
+    lines = lines or _other_options(model, twin)
     lines += [
         f"{s.place.name} is no longer tied" for s in expected if s.tied and s.place.name in shapes
     ]
@@ -78,6 +82,22 @@ def _other_layers(model: Pretrained, twin: Pretrained) -> list[str]:
         (path, type(ours.get(path)), type(built.get(path))) for path in built | ours
     ]
     return [f"{path} is a {a.__name__}, not a {b.__name__}" for path, a, b in kinds if a is not b]
+
+
+def _other_options(model: Pretrained, twin: Pretrained) -> list[str]:
+    built = modules(twin)
+    return [
+        f"{path}.{name} is {ours}, not {theirs}"
+        for path, layer in modules(model).items()
+        for name in _OPTIONS
+        if (ours := _option(layer, name)) != (theirs := _option(built[path], name))
+    ]
+
+
+def _option(layer: object, name: str) -> object:
+    """A function by its name, since a pickle may hold a copy of it."""
+    value = getattr(layer, name, None)
+    return getattr(value, "__name__", value)
 
 
 def _check_no_leftovers(folder: Path, files: hub.Files) -> None:
