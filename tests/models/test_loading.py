@@ -206,3 +206,10 @@ def test_an_edited_option_that_the_folder_would_lose_is_refused(tmp_path, path, 
     with pytest.raises(ValueError, match=f"{path}.{option} is "):
         fl.models.save(tmp_path / "saved", model)
     assert not (tmp_path / "saved").exists()
+
+
+def test_a_loaded_model_prints_its_layers_and_not_the_loader_s_records(tmp_path):
+    save_llama(tmp_path)
+    text = repr(fl.models.load(tmp_path, classes=3))
+    assert "head=Dense(16, 3, bias=False)" in text
+    assert "  _" not in text

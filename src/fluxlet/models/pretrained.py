@@ -10,6 +10,7 @@ from fluxlet.core import Module, Param
 from fluxlet.core.handles import frames
 from fluxlet.models.config import Config
 from fluxlet.models.hub import Files, Settings
+from fluxlet.tree import Tree
 
 HeadKind: TypeAlias = Literal["language", "sequence", "token", "image"] | None
 
@@ -94,6 +95,10 @@ class Pretrained(Module):
     def _from_config(cls, config: Config, head: Head) -> Self:
         """The model, with `blank` as the initialiser of its weights."""
         return cls(config, head)  # type: ignore[call-arg]
+
+    def _parts(self) -> list[tuple[str | None, Tree]]:
+        """What is printed: not the loader's own records."""
+        return [(name, part) for name, part in vars(self).items() if not name.startswith("_")]
 
     def _stored_name(self, path: str) -> str:
         name = f".{path}."
