@@ -17,6 +17,7 @@ pytestmark = pytest.mark.usefixtures("quick_compilation")
 ROWS, STEPS = 32_768, 2_000
 X = normal(ROWS, 4) / 2 + 1
 IDS = np.arange(ROWS) % 3
+X.flags.writeable = IDS.flags.writeable = False  # Or fl.jit would warn that it cannot watch them.
 
 
 def scanned(body, scan=fl.scan):
