@@ -27,7 +27,7 @@ FLUXLET_KERNEL(dense, float, BFloat16, Float16) {
   using Slope = std::conditional_t<std::is_same_v<T, float>, float, Float16>;
   m.c.slopes = call.option<bool>("slopes") ? call.output<Slope>(1, y) : nullptr;
   m.instructions = bf16::instructions_for<T>(call);
-  multiply(call.team, m);
+  multiply_past_zero_rows(call.team, m);
 }
 
 // x, dy -> dw, dbias
@@ -40,7 +40,7 @@ FLUXLET_KERNEL(dense_grad_weight, float, BFloat16, Float16) {
               false,  {dw, outputs}};
   m.b_sums = call.output<float>(1, {outputs});
   m.instructions = bf16::instructions_for<T>(call);
-  multiply(call.team, m);
+  multiply_past_zero_rows(call.team, m);
 }
 
 }  // namespace fluxlet

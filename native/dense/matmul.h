@@ -25,6 +25,10 @@ struct Matmul {
 // Takes whichever of the routes below suits the shape.
 void multiply(Team& team, const Matmul& m);
 
+// The same, but quicker if many rows of `a`, or of `b` if `a_transposed`, are float zeros. The rows
+// of c must lie side by side.
+void multiply_past_zero_rows(Team& team, const Matmul& m);
+
 // With the float tile. Half precision is widened as it is packed.
 void multiply_in_blocks(Team& team, const Matmul& m);
 

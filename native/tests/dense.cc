@@ -15,11 +15,21 @@ double activated(int64_t activation, double x) {
   return values[activation];
 }
 
-void check_forward(int64_t rows, int64_t in, int64_t out, bool transposed, int64_t activation) {
-  Floats x = normal(rows * in);
+// Normal numbers, except that each row is zeros with a chance of `padding` percent.
+Floats padded(int64_t rows, int64_t width, int padding) {
+  Floats numbers = normal(rows * width);
+  for (int64_t row = 0; padding && row < rows; ++row) {
+    if (between(1, 100) <= padding) std::fill_n(&numbers[row * width], width, 0.0f);
+  }
+  return numbers;
+}
+
+void check_forward(int64_t rows, int64_t in, int64_t out, bool transposed, int64_t activation,
+                   int padding = 0) {
+  Floats x = padded(rows, in, padding);
   for (float& number : x) number *= 2 / std::sqrt(in);
   const Floats w = normal(in * out), b = normal(out);
-  const bool biased = between(0, 1), smooth = activation > 1;
+  const bool biased = !padding && between(0, 1), smooth = activation > 1;
   Doubles y, slopes;
   for (int64_t i = 0; i < rows; ++i) {
     for (int64_t j = 0; j < out; ++j) {
@@ -39,8 +49,8 @@ void check_forward(int64_t rows, int64_t in, int64_t out, bool transposed, int64
   expect_close(results[1], slopes, "slopes");
 }
 
-void check_weight_gradient(int64_t rows, int64_t in, int64_t out) {
-  const Floats x = normal(rows * in), dy = normal(rows * out);
+void check_weight_gradient(int64_t rows, int64_t in, int64_t out, int padding = 0) {
+  const Floats x = normal(rows * in), dy = padded(rows, out, padding);
   Doubles dw(in * out), db(out);
   for (int64_t i = 0; i < rows; ++i) {
     for (int64_t j = 0; j < out; ++j) {
@@ -76,6 +86,13 @@ FLUXLET_TEST(dense_in_several_blocks) {
   check_weight_gradient(70, 5, 3);
   check_weight_gradient(300, 310, 10);
   check_weight_gradient(7, 100, 1100);
+}
+
+FLUXLET_TEST(dense_with_rows_of_zeros) {
+  for (const int padding : {40, 98}) {
+    check_forward(520, 65, 67, padding == 40, 0, padding);
+    check_weight_gradient(520, 67, 65, padding);
+  }
 }
 
 }  // namespace

@@ -94,3 +94,19 @@ def test_mixed_types_are_promoted():
 def test_wrong_shapes_are_named(shapes, message):
     with pytest.raises(ValueError, match=message):
         dense(*map(np.zeros, shapes))
+
+
+@pytest.mark.parametrize("spoilt", [None, "x", "w"])
+@pytest.mark.parametrize("shortest", [0, 5, 30])
+def test_the_gradients_of_a_padded_batch_are_those_of_the_whole_product(shortest, spoilt):
+    real = np.arange(32) < np.linspace(shortest, 31 * bool(shortest), 6)[:, None]
+    x, w, dy = normal(6, 32, 70), normal(70, 66), normal(6, 32, 66) * real[..., None]
+    dy[0, 20, -1] = bool(shortest)  # A row that is zero all but at its end.
+    if spoilt:
+        {"x": x[0], "w": w}[spoilt][-1, 3] = np.inf
+    dx, dw, db = jax.jit(lambda *args: jax.vjp(dense, *args)[1](dy))(x, w, normal(66))
+    x, dy = x.reshape(-1, 70).astype(np.float64), dy.reshape(-1, 66).astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        assert_close(dx.reshape(-1, 70), dy @ w.T)
+        assert_close(dw, x.T @ dy)
+    assert_close(db, dy.sum(0))
