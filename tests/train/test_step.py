@@ -134,7 +134,7 @@ def test_a_frozen_backbone_costs_no_backward_pass_and_keeps_its_statistics():
 
 
 def test_a_loss_that_calls_a_copy_of_the_model_gets_a_warning():
-    model = classifier()
+    model = fl.trainmode(classifier())
     trainer = fl.Trainer(fl.cpu(model), lambda _, x: model(x).sum(), optim.Descent())
     with pytest.warns(UserWarning, match="read none of the model's Params"):
         trainer.step(normal(2, 4))

@@ -95,7 +95,7 @@ def test_each_replica_drops_its_own_units():
 
 
 def test_the_loss_may_use_a_model_that_is_not_being_trained():
-    student, teacher = nn.Dense(4, 4, init=nn.init.zeros), nn.BatchNorm(4)
+    student, teacher = nn.Dense(4, 4, init=nn.init.zeros), fl.trainmode(nn.BatchNorm(4))
 
     def distance(model, x):
         return ((model(x) - teacher(x)) ** 2).mean()
