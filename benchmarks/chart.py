@@ -25,7 +25,7 @@ def fastest_ms(results: dict[str, Any], framework: str) -> float | None:
 
 def draw(output: dict[str, Any]) -> Figure:
     rows = {name: row for name, row in output["rows"].items() if row["fastest_peer"]}
-    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    figure = Figure(figsize=(max(9, len(rows)), 3.4), layout="constrained")
     axes = figure.subplots()
     width = 0.8 / len(FRAMEWORKS)
     for offset, (framework, (label, colour)) in enumerate(FRAMEWORKS.items(), start=-1):
@@ -39,7 +39,8 @@ def draw(output: dict[str, Any]) -> Figure:
             if framework == OURS:
                 axes.bar_label(bars, fmt="{:.2f}x", padding=2)
     where = "GPU" if output["device"] == "gpu" else "{cores} cores of {processor}"
-    axes.set_title(f"Training steps a second, float32, on {where.format(**output['machine'])}")
+    where, precision = where.format(**output["machine"]), output.get("precision") or "float32"
+    axes.set_title(f"Training steps a second, {precision}, on {where}")
     axes.set_ylabel("relative to the fastest peer")
     axes.set_xticks(range(len(rows)), list(rows))
     axes.axhline(1, color="black", linewidth=0.5, zorder=0)

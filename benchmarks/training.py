@@ -21,8 +21,8 @@ from benchmarks.harness import (
 )
 from benchmarks.models import ROWS
 
-PEERS = ("torch", "torch-channels-last", "flax")
-HEADING = f"{'row':10} {'contender':20} {'step ms':>9} {'first step s':>12} {'peak MiB':>9}"
+PEERS = ("torch", "torch-channels-last", "torch-pointwise", "flax")
+HEADING = f"{'row':12} {'contender':20} {'step ms':>9} {'first step s':>12} {'peak MiB':>9}"
 
 
 def contenders(row: str, options: argparse.Namespace, cache: str) -> dict[str, Contender]:
@@ -47,6 +47,9 @@ def contenders(row: str, options: argparse.Namespace, cache: str) -> dict[str, C
         chosen["torch"] = contender("torch", {})
     if "torch-channels-last" in options.peers and images:
         chosen["torch-channels-last"] = contender("torch", {}, channels_last=True)
+    # Under autocast `Linear` runs on oneDNN anyway, and in image models it takes little time.
+    if "torch-pointwise" in options.peers and not (images or on_gpu or options.precision):
+        chosen["torch-pointwise"] = contender("torch", {}, pointwise=True)
     if options.compile:
         fresh = {"TORCHINDUCTOR_CACHE_DIR": str(Path(cache, "torch"))}
         chosen["torch-compile"] = contender("torch", fresh, channels_last=images, compiled=True)
@@ -68,7 +71,7 @@ def measure(row: str, options: argparse.Namespace) -> dict[str, Any]:
 
 def report(row: str, measured: dict[str, Any]) -> str:
     lines = [
-        f"{row:10} {name:20} {r['step_ms']:9.3f} {r['first_step_s']:12.2f} {r['peak_mib']:9.0f}"
+        f"{row:12} {name:20} {r['step_ms']:9.3f} {r['first_step_s']:12.2f} {r['peak_mib']:9.0f}"
         for name, r in measured["results"].items()
     ]
     ours = measured["results"][OURS]
@@ -83,7 +86,7 @@ def report(row: str, measured: dict[str, Any]) -> str:
         remarks.append(f"time {time:+.1%} and peak {peak:+.1%} against the {OTHER}")
     if "cached_first_step_s" in ours:
         remarks.append(f"first step {ours['cached_first_step_s']:.2f} s with a warm cache")
-    return "\n".join([*lines, f"{'':10} {'; '.join(remarks)}"])
+    return "\n".join([*lines, f"{'':12} {'; '.join(remarks)}"])
 
 
 def folder_with_fluxlet(path: str) -> Path:

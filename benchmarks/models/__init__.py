@@ -14,6 +14,13 @@ MOBILENET_STEM = 32
 MOBILENET_BLOCKS = ((64, 1), (128, 2), (128, 1), (256, 2), (256, 1), (512, 2))
 GPT_VOCABULARY, GPT_LENGTH, GPT_WIDTH, GPT_HEADS, GPT_BLOCKS = 96, 256, 128, 4, 4
 LSTM_FEATURES, LSTM_HIDDEN = 64, 256
+UNET_WIDTHS, UNET_GROUPS, UNET_HEADS, UNET_TIME = (64, 128, 128), 32, 4, 256
+UNET_RATES = 10_000.0 ** -np.linspace(0, 1, 32, dtype=np.float32)
+LLAMA_VOCABULARY, LLAMA_LENGTH, LLAMA_WIDTH, LLAMA_HIDDEN = 32_000, 256, 256, 704
+LLAMA_HEADS, LLAMA_KEY_HEADS, LLAMA_BLOCKS = 8, 2, 4
+EFFICIENTNET_STEM, EFFICIENTNET_HEAD = 32, 1280
+RECOMMENDER_ROWS, RECOMMENDER_WIDTH = (500_000, 100_000), 64
+RECOMMENDER_SIZES = (2 * RECOMMENDER_WIDTH, 256, 64, CLASSES)
 
 
 def _resnet_blocks(widths: tuple[int, ...], depth: int) -> Iterator[tuple[int, int]]:
@@ -25,6 +32,17 @@ def _resnet_blocks(widths: tuple[int, ...], depth: int) -> Iterator[tuple[int, i
 # Like MobileNet's, a block is its (channels, stride). The stem is as wide as the first block.
 RESNET20_BLOCKS = tuple(_resnet_blocks((16, 32, 64), 3))
 RESNET18_BLOCKS = tuple(_resnet_blocks((64, 128, 256, 512), 2))
+
+# A block is its (channels, stride, kernel size, expansion).
+EFFICIENTNET_BLOCKS = (
+    (16, 1, 3, 1),
+    *((24, stride, 3, 6) for stride in (2, 1)),
+    *((40, stride, 5, 6) for stride in (2, 1)),
+    *((80, stride, 3, 6) for stride in (2, 1)),
+    *((112, stride, 5, 6) for stride in (1, 1)),
+    *((192, stride, 5, 6) for stride in (2, 1)),
+    (320, 1, 3, 6),
+)
 
 
 @dataclass(frozen=True)
@@ -40,13 +58,31 @@ class Row:
     def has_images(self) -> bool:
         return len(self.shape) == 4
 
-    def batch(self) -> tuple[np.ndarray, np.ndarray]:
+    def batch(self) -> tuple[np.ndarray, ...]:
+        """The model's inputs, and last the targets."""
         rng = np.random.default_rng(0)
         if self.vocabulary:
             tokens, following = rng.integers(self.vocabulary, size=(2, *self.shape), dtype=np.int32)
             return tokens, following
         labels = rng.integers(CLASSES, size=self.shape[0], dtype=np.int32)
         return rng.standard_normal(self.shape, np.float32), labels
+
+
+class Denoising(Row):
+    """Noisy images and their times. The target is the noise, and the loss its squared error."""
+
+    def batch(self) -> tuple[np.ndarray, ...]:
+        rng = np.random.default_rng(0)
+        images, noise = rng.standard_normal((2, *self.shape), np.float32)
+        return images + noise, rng.integers(1000, size=self.shape[0], dtype=np.int32), noise
+
+
+class Ratings(Row):
+    """A user and an item for each example."""
+
+    def batch(self) -> tuple[np.ndarray, ...]:
+        rng, counts = np.random.default_rng(0), (*RECOMMENDER_ROWS, CLASSES)
+        return tuple(rng.integers(count, size=self.shape, dtype=np.int32) for count in counts)
 
 
 ROWS = {
@@ -58,4 +94,8 @@ ROWS = {
     "mobilenet": Row((32, 32, 32, 3), 1.3),
     "gpt": Row((8, GPT_LENGTH), 1.4, GPT_VOCABULARY, bf16_target=2.3),
     "lstm": Row((32, 64, LSTM_FEATURES), 1.1, bf16_target=1.25),
+    "unet": Denoising((8, 32, 32, 3), 1.8, bf16_target=1.5),
+    "llama": Row((4, LLAMA_LENGTH), 2.0, LLAMA_VOCABULARY, bf16_target=1.35),
+    "efficientnet": Row((8, 128, 128, 3), 1.9),
+    "recommender": Ratings((1024,), 1.2),
 }

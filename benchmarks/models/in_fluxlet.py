@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 
 import fluxlet as fl
 from benchmarks import models as spec
@@ -93,7 +94,7 @@ class GPT(fl.Module):
         self.head = nn.Dense(width, vocabulary, bias=False, init=self.tokens.weight.T)
 
     def __call__(self, ids: jax.Array) -> jax.Array:
-        x = self.tokens(ids) + self.positions(jax.numpy.arange(ids.shape[1]))
+        x = self.tokens(ids) + self.positions(jnp.arange(ids.shape[1]))
         return self.head(self.body(x))
 
 
@@ -105,6 +106,116 @@ def lstm() -> nn.Chain:
     )
 
 
+class TimedResidual(fl.Module):
+    def __init__(self, before: int, after: int) -> None:
+        self.first, self.second = norm_conv(before, after), norm_conv(after, after)
+        self.time = nn.Dense(spec.UNET_TIME, after)
+        self.shortcut = ops.identity if before == after else nn.Conv((1, 1), before, after)
+
+    def __call__(self, x: jax.Array, time: jax.Array) -> jax.Array:
+        return self.second(self.first(x) + self.time(time)[:, None, None]) + self.shortcut(x)
+
+
+def norm_conv(before: int, after: int) -> nn.Chain:
+    norm = nn.GroupNorm(spec.UNET_GROUPS, before)
+    return nn.Chain(norm, ops.silu, nn.Conv((3, 3), before, after, padding=1))
+
+
+class UNet(fl.Module):
+    def __init__(self) -> None:
+        a, b, c = spec.UNET_WIDTHS
+        sizes = (2 * len(spec.UNET_RATES), spec.UNET_TIME, spec.UNET_TIME)
+        self.time = nn.Chain(*(nn.Dense(*pair, ops.silu) for pair in itertools.pairwise(sizes)))
+        self.stem, self.head = nn.Conv((3, 3), 3, a, padding=1), norm_conv(a, 3)
+        self.down = [TimedResidual(*pair) for pair in ((a, a), (a, b), (b, c))]
+        self.shrink = [nn.Conv((3, 3), n, n, stride=2, padding=1) for n in (a, b)]
+        self.norm = nn.GroupNorm(spec.UNET_GROUPS, c)
+        self.attention = nn.MultiHeadAttention(c, spec.UNET_HEADS)
+        self.middle = TimedResidual(c, c)
+        self.up = [TimedResidual(*pair) for pair in ((c + c, c), (c + b, b), (b + a, a))]
+        self.grow = [nn.Chain(nn.Upsample(2), nn.Conv((3, 3), n, n, padding=1)) for n in (c, b)]
+
+    def __call__(self, x: jax.Array, times: jax.Array) -> jax.Array:
+        angles = jnp.outer(times.astype(jnp.float32), spec.UNET_RATES)
+        time = self.time(jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], -1))
+        x, skips = self.stem(x), []
+        for block, shrink in zip(self.down, [*self.shrink, ops.identity], strict=True):
+            skips.append(block(x, time))
+            x = shrink(skips[-1])
+        x += self.attention(self.norm(x).reshape(len(x), -1, x.shape[-1])).reshape(x.shape)
+        x = self.middle(x, time)
+        for block, grow in zip(self.up, [*self.grow, ops.identity], strict=True):
+            x = grow(block(jnp.concatenate([x, skips.pop()], -1), time))
+        return self.head(x)
+
+
+class LlamaBlock(fl.Module):
+    def __init__(self, width: int, hidden: int) -> None:
+        self.attention_norm, self.mlp_norm = nn.RMSNorm(width), nn.RMSNorm(width)
+        self.attention = nn.MultiHeadAttention(
+            width, spec.LLAMA_HEADS, key_heads=spec.LLAMA_KEY_HEADS, bias=False, rotary=True
+        )
+        self.gate, self.up = (nn.Dense(width, hidden, bias=False) for _ in range(2))
+        self.down = nn.Dense(hidden, width, bias=False)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = x + self.attention(self.attention_norm(x), causal=True)
+        normed = self.mlp_norm(x)
+        return x + self.down(ops.silu(self.gate(normed)) * self.up(normed))
+
+
+def llama() -> nn.Chain:
+    width, vocabulary = spec.LLAMA_WIDTH, spec.LLAMA_VOCABULARY
+    return nn.Chain(
+        nn.Embedding(vocabulary, width),
+        *(LlamaBlock(width, spec.LLAMA_HIDDEN) for _ in range(spec.LLAMA_BLOCKS)),
+        nn.RMSNorm(width),
+        nn.Dense(width, vocabulary, bias=False),
+    )
+
+
+def conv_silu(size: int, before: int, after: int, stride: int = 1, groups: int = 1) -> nn.Chain:
+    return nn.Chain(conv_norm(size, before, after, stride, groups=groups, relu=False), ops.silu)
+
+
+class InvertedResidual(fl.Module):
+    def __init__(self, before: int, after: int, stride: int, size: int, expansion: int) -> None:
+        wide = before * expansion
+        self.expand = conv_silu(1, before, wide) if expansion > 1 else ops.identity
+        self.depthwise = conv_silu(size, wide, wide, stride, groups=wide)
+        self.excite = nn.Chain(
+            nn.GlobalMeanPool(),
+            nn.Dense(wide, before // 4, ops.silu),
+            nn.Dense(before // 4, wide, ops.sigmoid),
+        )
+        self.project = conv_norm(1, wide, after, relu=False)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y = self.depthwise(self.expand(x))
+        y = self.project(y * self.excite(y)[:, None, None])
+        return x + y if x.shape == y.shape else y
+
+
+def efficientnet() -> nn.Chain:
+    width, head = spec.EFFICIENTNET_STEM, spec.EFFICIENTNET_HEAD
+    layers: list[fl.Module] = [conv_silu(3, 3, width, 2)]
+    for block in spec.EFFICIENTNET_BLOCKS:
+        layers.append(InvertedResidual(width, *block))
+        width = block[0]
+    layers.append(conv_silu(1, width, head))
+    return nn.Chain(*layers, nn.GlobalMeanPool(), nn.Dense(head, spec.CLASSES))
+
+
+class Recommender(fl.Module):
+    def __init__(self) -> None:
+        tables = (nn.Embedding(rows, spec.RECOMMENDER_WIDTH) for rows in spec.RECOMMENDER_ROWS)
+        self.users, self.items = tables
+        self.mlp = mlp(spec.RECOMMENDER_SIZES)
+
+    def __call__(self, users: jax.Array, items: jax.Array) -> jax.Array:
+        return self.mlp(jnp.concatenate([self.users(users), self.items(items)], -1))
+
+
 MODELS = {
     "tiny": lambda: mlp(spec.TINY_SIZES),
     "mlp": lambda: mlp(spec.MLP_SIZES),
@@ -114,16 +225,22 @@ MODELS = {
     "mobilenet": mobilenet,
     "gpt": GPT,
     "lstm": lstm,
+    "unet": UNet,
+    "llama": llama,
+    "efficientnet": efficientnet,
+    "recommender": Recommender,
 }
 
 
-def loss(model: fl.Module, x: jax.Array, y: jax.Array) -> jax.Array:
-    return losses.cross_entropy(model(x), y)
+def loss(model: fl.Module, *batch: jax.Array) -> jax.Array:
+    *inputs, y = batch
+    measure = losses.mse if y.dtype == jnp.float32 else losses.cross_entropy
+    return measure(model(*inputs), y)
 
 
 def training(row: str, device: str, precision: str | None = None) -> Case:
     target = jax.devices(device)[0]
     model = fl.to_device(MODELS[row](), target)
     trainer = fl.Trainer(model, loss, optim.Adam(spec.LEARNING_RATE), precision=precision)
-    x, y = jax.device_put(spec.ROWS[row].batch(), target)
-    return jax_case(lambda: trainer.step(x, y), sum(p.size for p in fl.params(model)), target)
+    batch = jax.device_put(spec.ROWS[row].batch(), target)
+    return jax_case(lambda: trainer.step(*batch), sum(p.size for p in fl.params(model)), target)

@@ -1,3 +1,4 @@
+import functools
 import json
 from pathlib import Path
 
@@ -10,30 +11,50 @@ from benchmarks.harness import OTHER, OURS, OURS_IN_FLOAT32, peers
 from benchmarks.models import ROWS, in_fluxlet
 
 
-def in_torch(row, x):
+def in_torch(row, inputs):
     torch = pytest.importorskip("torch")
     from benchmarks.models.in_torch import MODELS
 
-    model, x = MODELS[row](), torch.from_numpy(x)
-    y = model(x.permute(0, 3, 1, 2) if ROWS[row].has_images else x)
+    model, (x, *others) = MODELS[row](), map(torch.from_numpy, inputs)
+    y = model(x.permute(0, 3, 1, 2) if ROWS[row].has_images else x, *others)
     return sum(p.numel() for p in model.parameters() if p.requires_grad), tuple(y.shape)
 
 
-def in_flax(row, x):
+def in_flax(row, inputs):
     pytest.importorskip("flax")
     from benchmarks.models.in_flax import MODELS, Model
 
-    y, variables = jax.eval_shape(Model(MODELS[row]).init_with_output, jax.random.key(0), x)
+    y, variables = jax.eval_shape(Model(MODELS[row]).init_with_output, jax.random.key(0), *inputs)
     return sum(p.size for p in jax.tree.leaves(variables["params"])), y.shape
+
+
+def two_examples(row):
+    return [array[:2] for array in ROWS[row].batch()[:-1]]
+
+
+@functools.cache
+def our_count_and_shape(row):
+    model = in_fluxlet.MODELS[row]()
+    params, state, apply = fl.functional(model)
+    y, _ = jax.eval_shape(apply, params, state, *two_examples(row))
+    return sum(p.size for p in fl.params(model)), y.shape
 
 
 @pytest.mark.parametrize("peer", [in_torch, in_flax])
 @pytest.mark.parametrize("row", ROWS)
 def test_each_peer_has_our_parameter_count_and_output_shape(row, peer):
-    x, model = ROWS[row].batch()[0][:2], in_fluxlet.MODELS[row]()
-    params, state, apply = fl.functional(model)
-    y, _ = jax.eval_shape(apply, params, state, x)
-    assert peer(row, x) == (sum(p.size for p in fl.params(model)), y.shape)
+    assert peer(row, two_examples(row)) == our_count_and_shape(row)
+
+
+def test_pytorch_is_also_timed_with_its_linear_layers_as_convolutions():
+    torch = pytest.importorskip("torch")
+    from benchmarks.models.in_torch import MODELS, with_pointwise_linears
+
+    options = training.parse_arguments(["--peers", "torch-pointwise"])
+    assert training.contenders("gpt", options, "cache")["torch-pointwise"].arguments["pointwise"]
+    model, ids = MODELS["gpt"](), torch.arange(12).reshape(2, 6)
+    expected = model(ids)
+    torch.testing.assert_close(with_pointwise_linears(model)(ids), expected, atol=1e-4, rtol=1e-4)
 
 
 def test_one_row_from_end_to_end(tmp_path, capsys):
