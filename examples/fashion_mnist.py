@@ -8,6 +8,7 @@ from fluxlet import data, losses, nn, ops, optim
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--data", help="a folder with the data set's four files")
 parser.add_argument("--epochs", type=int, default=3)
+parser.add_argument("--precision", choices=["bf16", "f16"], help="by default float32")
 options = parser.parse_args()
 
 
@@ -38,6 +39,6 @@ fl.autosize(model, (1, 28, 28, 1))
 train, test = data.fashion_mnist(options.data)
 loader = data.DataLoader(train, batch_size=100, shuffle=True)
 rate = optim.schedules.one_cycle(5e-3, options.epochs * len(loader))
-trainer = fl.Trainer(model, loss, optim.AdamW(rate))
+trainer = fl.Trainer(model, loss, optim.AdamW(rate), precision=options.precision)
 trainer.fit(loader, epochs=options.epochs)
 print(f"test accuracy {trainer.evaluate(data.DataLoader(test, batch_size=100))['accuracy']:.2%}")
