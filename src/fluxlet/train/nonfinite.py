@@ -3,11 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from fluxlet.core import Buffer, Param, as_array
+from fluxlet.core import Buffer, Param, as_array, atomic, peek
 from fluxlet.core.arrays import is_inexact
 from fluxlet.core.handles.frames import Cell
 from fluxlet.core.types import Contents
@@ -63,8 +64,10 @@ class Guard:
             positions = np.array(list(gradients), np.int32)
             first_bad = jnp.min(jnp.where(jnp.isfinite(sizes) | unused, nobody, positions))
         overflowed = (first_bad < nobody) & jnp.isfinite(loss) & self.scales_loss
-        if spoilt := _spoilt_buffers(writes):
-            only_buffers = jnp.stack(spoilt).any() & jnp.isfinite(loss) & (first_bad == nobody)
+        if replacing := _replacing_finite_numbers(writes):
+            # One call for all: XLA would compile a reduction for each.
+            spoilt = ~jnp.isfinite(norms(replacing, replicated=replicated)).all()
+            only_buffers = spoilt & jnp.isfinite(loss) & (first_bad == nobody)
             first_bad = jnp.where(only_buffers, nobody + 1, first_bad)
         finite = jnp.isfinite(loss) & (first_bad == nobody)
         old = Counts(*jnp.unstack(as_array(self.counters)))
@@ -80,7 +83,8 @@ class Guard:
 
     def counts(self) -> Counts:
         """The counts, once the steps under way have finished."""
-        return Counts(*np.asarray(self.counters.value).tolist())
+        with atomic():
+            return Counts(*np.asarray(peek(self.counters)).tolist())
 
     def check(self) -> Counts:
         """The counts; `FloatingPointError` if training has stopped making finite steps."""
@@ -103,10 +107,16 @@ class Guard:
         return f"the first non-finite gradient was that of {self.owned[culprit][0] or 'the Param'}"
 
 
-def _spoilt_buffers(writes: Mapping[Cell, Contents]) -> list[Array]:
-    """Whether each write spoils a finite number. A running minimum may begin as infinity."""
+def _replacing_finite_numbers(writes: Mapping[Cell, Contents]) -> list[Array]:
+    """Each Buffer's new contents, or zero: a running minimum may begin as infinity, and stay so."""
     return [
-        (jnp.isfinite(as_array(cell)) & ~jnp.isfinite(new)).any()
+        _zero_unless_finite(as_array(cell), new)
         for cell, new in writes.items()
         if isinstance(cell, Buffer) and new is not None and is_inexact(cell)
     ]
+
+
+@jax.jit
+def _zero_unless_finite(old: Array, new: Array) -> Array:
+    # Scaled, so that the norm of finite numbers is finite however large they are.
+    return jnp.where(jnp.isfinite(old), new, 0) * 2.0**-24
