@@ -1,16 +1,14 @@
 """Times a step of fine-tuning a pretrained model in float32, beside transformers with peft."""
 
 import argparse
-import json
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import OURS, Contender, compare, lead, machine
+from benchmarks.harness import OURS, Contender, compare, judged, report_rows, row_parser
 from benchmarks.worker import Case
 
 TARGET = 1.5
@@ -140,33 +138,12 @@ def measure(row: str, options: argparse.Namespace) -> dict[str, Any]:
     losses = {name: result.pop("notes")["loss"] for name, result in results.items()}
     if not math.isclose(*losses.values(), rel_tol=1e-4):
         raise RuntimeError(f"the contenders' first losses differ: {losses}")
-    peer, ratio = lead(results)
-    return {"fastest_peer": peer, "ratio": ratio, "target": TARGET, "results": results}
-
-
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.fine_tuning", description=__doc__)
-    add = parser.add_argument
-    add("--rows", nargs="+", choices=ROWS, default=list(ROWS))
-    add("--rounds", type=int, default=5, help="turns that each contender takes")
-    add("--seconds", type=float, default=2.0, help="length of a turn, which is two steps or more")
-    add("--json", type=Path, help="write the results to this file")
-    return parser.parse_args()
+    return judged(results, TARGET)
 
 
 def main() -> None:
-    options = parse_arguments()
-    output: dict[str, Any] = {"machine": machine(), "rows": {}}
-    print("{processor}, {cores} cores, {versions}".format(**output["machine"]))
-    print(f"{'row':22} {'contender':14} {'step ms':>8} {'peak MiB':>9}")
-    for row in options.rows:
-        output["rows"][row] = measured = measure(row, options)
-        for name, result in measured["results"].items():
-            print(f"{row:22} {name:14} {result['step_ms']:8.1f} {result['peak_mib']:9.0f}")
-        summary = "{ratio:.2f}x {fastest_peer} (target {target}x)".format(**measured)
-        print(" " * 22, summary, flush=True)
-        if options.json:
-            options.json.write_text(json.dumps(output, indent=1) + "\n")
+    options = row_parser("fine_tuning", __doc__, ROWS, seconds=2.0).parse_args()
+    report_rows(options, measure, {"step_ms": "step ms", "peak_mib": "peak MiB"})
 
 
 if __name__ == "__main__":

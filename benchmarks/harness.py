@@ -4,6 +4,7 @@ A contender names a function that returns a `benchmarks.worker.Case`. Only one p
 a time, and taking turns spreads a noisy machine's slow spells over all of them.
 """
 
+import argparse
 import json
 import os
 import platform
@@ -11,7 +12,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from importlib import metadata
@@ -104,6 +105,49 @@ def machine() -> dict[str, Any]:
         "cores": cores,
         "versions": {library.name: library.version for library in libraries if library},
     }
+
+
+def row_parser(
+    module: str, description: str | None, rows: Iterable[str], *, seconds: float
+) -> argparse.ArgumentParser:
+    """The options that `report_rows` and `compare` need. A benchmark may add its own."""
+    parser = argparse.ArgumentParser(prog=f"python -m benchmarks.{module}", description=description)
+    add, names = parser.add_argument, list(rows)
+    add("--rows", nargs="+", choices=names, default=names)
+    add("--rounds", type=int, default=5, help="turns that each contender takes")
+    add("--seconds", type=float, default=seconds, help="length of a turn, of two steps or more")
+    add("--json", type=Path, help="write the results to this file")
+    return parser
+
+
+def judged(results: Mapping[str, Mapping[str, Any]], target: float) -> dict[str, Any]:
+    """A result of `compare` with our lead and its target, as `report_rows` takes it."""
+    peer, ratio = lead(results)
+    return {"fastest_peer": peer, "ratio": ratio, "target": target, "results": results}
+
+
+def report_rows(
+    options: argparse.Namespace,
+    measure: Callable[[str, argparse.Namespace], dict[str, Any]],
+    columns: Mapping[str, str],
+) -> None:
+    """Prints each row once it is measured. `columns` has the titles of the figures to show."""
+    output: dict[str, Any] = {"machine": machine(), "rows": {}}
+    width = max(map(len, ["row", *options.rows]))
+
+    def show(row: str, name: str, cells: Iterable[str]) -> None:
+        print(f"{row:{width}} {name:20}", *(f"{cell:>10}" for cell in cells))
+
+    print("{processor}, {cores} cores, {versions}".format(**output["machine"]))
+    show("row", "contender", columns.values())
+    for row in options.rows:
+        output["rows"][row] = measured = measure(row, options)
+        for name, result in measured["results"].items():
+            show(row, name, (f"{result[key]:.1f}" for key in columns))
+        summary = "{ratio:.2f}x {fastest_peer} (target {target}x)".format(**measured)
+        print(" " * width, summary, flush=True)
+        if options.json:
+            options.json.write_text(json.dumps(output, indent=1) + "\n")
 
 
 class _Worker:

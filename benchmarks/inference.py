@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import OURS, Contender, compare, lead, machine
+from benchmarks.harness import OURS, Contender, compare, judged, report_rows, row_parser
 from benchmarks.worker import Case
 
 TARGETS = {"resnet-batch-1": 1.3, "resnet-batch-16": 1.3, "gpt2-generate": 1.2}
@@ -114,41 +114,18 @@ def measure(row: str, options: argparse.Namespace) -> dict[str, Any]:
     items = options.tokens if row == "gpt2-generate" else len(answers[OURS])
     for result in results.values():
         result["items_per_s"] = 1e3 * items / result["step_ms"]
-    peer, ratio = lead(results)
-    return {"fastest_peer": peer, "ratio": ratio, "target": TARGETS[row], "results": results}
+    return judged(results, TARGETS[row])
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.inference", description=__doc__)
+def main() -> None:
+    parser = row_parser("inference", __doc__, TARGETS, seconds=0.5)
     add = parser.add_argument
-    add("--rows", nargs="+", choices=TARGETS, default=list(TARGETS))
     add("--resnet", default="timm/resnet50.a1_in1k", help="a Hugging Face id or a folder")
     add("--gpt2", default="distilbert/distilgpt2", help="a Hugging Face id or a folder")
     add("--size", type=int, default=224, help="the images' height and width")
     add("--tokens", type=int, default=64, help=f"generated greedily after {PROMPT_TOKENS}")
-    add("--rounds", type=int, default=5, help="turns that each contender takes")
-    add("--seconds", type=float, default=0.5, help="length of a turn")
-    add("--json", type=Path, help="write the results to this file")
-    return parser.parse_args()
-
-
-def main() -> None:
-    options = parse_arguments()
-    output: dict[str, Any] = {"machine": machine(), "rows": {}}
-    print("{processor}, {cores} cores, {versions}".format(**output["machine"]))
-    print(f"{'row':16} {'contender':20} {'ms':>8} {'images or tokens/s':>19} {'peak MiB':>9}")
-    for row in options.rows:
-        output["rows"][row] = measured = measure(row, options)
-        for name, result in measured["results"].items():
-            figures = "{step_ms:8.1f} {items_per_s:19.1f} {peak_mib:9.0f}".format(**result)
-            print(f"{row:16} {name:20} {figures}")
-        print(
-            " " * 16,
-            "{ratio:.2f}x {fastest_peer} (target {target}x)".format(**measured),
-            flush=True,
-        )
-        if options.json:
-            options.json.write_text(json.dumps(output, indent=1) + "\n")
+    columns = {"step_ms": "ms", "items_per_s": "items/s", "peak_mib": "peak MiB"}
+    report_rows(parser.parse_args(), measure, columns)
 
 
 if __name__ == "__main__":

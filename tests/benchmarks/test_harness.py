@@ -72,3 +72,16 @@ def test_the_chart_shows_the_lead_over_the_fastest_peer(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["chart", "results.json", "chart.svg"])
     chart.main()
     assert {"2.50x", "lenet"} <= set(ElementTree.parse("chart.svg").getroot().itertext())
+
+
+def test_rows_are_printed_and_written_with_their_leads(tmp_path, capsys):
+    def measure(row, options):
+        times = {harness.OURS: 2.0, "slow": 9.0, "quick": 3.0 * options.rounds}
+        return harness.judged({name: {"step_ms": ms} for name, ms in times.items()}, 1.2)
+
+    parser = harness.row_parser("example", None, ["first", "second"], seconds=1)
+    file = tmp_path / "results.json"
+    options = parser.parse_args(["--rows", "second", "--rounds", "1", "--json", str(file)])
+    harness.report_rows(options, measure, {"step_ms": "ms"})
+    assert "1.50x quick (target 1.2x)" in capsys.readouterr().out
+    assert list(json.loads(file.read_text())["rows"]) == ["second"]
