@@ -7,6 +7,7 @@
 #include "kernel.h"
 #include "parallel/range.h"
 #include "simd/half.h"
+#include "simd/lookahead.h"
 
 namespace fluxlet::bf16 {
 
@@ -25,14 +26,19 @@ struct Square {
 constexpr int64_t squares(int64_t count) { return ceil_div(count, kSide); }
 
 // One strip of the left operand times `strips` of the right, each `steps` squares deep. It gives
-// kSide whole rows of strips * kSide sums. Each sum runs in the order of the depth.
+// at least `rows` rows of strips * kSide sums, and needs room for kSide. Each sum runs in the order
+// of the depth.
 struct StripProduct {
   const Square *a, *b;
   int64_t steps, strips;
   float* sums;
   int64_t sums_step;
   bool accumulate;
+  int64_t rows = kSide;
+  Lookahead* lookahead = nullptr;  // The vector loop advances it kAdvances times for each square.
 };
+
+constexpr int64_t kRowsAtOnce = 8, kAdvances = kSide / kRowsAtOnce;
 
 struct Instructions {
   std::string_view name;
@@ -69,6 +75,8 @@ struct Operand {
   // If given, a run is zeros unless bit (run / runs_per_bit) of its line's entry is set.
   const uint64_t* present = nullptr;
   int64_t runs_per_bit = 1;
+  // In the place of `data`, and with no tables: floats, which are rounded as they are packed.
+  const float* floats = nullptr;
 };
 
 enum class Side { kLeft, kRight };
@@ -76,6 +84,9 @@ enum class Side { kLeft, kRight };
 // Writes a strip for each kSide of `outer`, which are the rows of a left operand or the columns of
 // a right one. The range that lies along the lines begins at a multiple of kSide.
 void pack(const Operand& operand, Side side, Range outer, Range depth, Square* strips);
+
+// Asks for what `pack` will read, unless it lies behind tables.
+void request(const Operand& operand, Range outer, Range depth, Lookahead& lookahead);
 
 // sums[j] (+)= the sum of column j of a packed right operand.
 void sum_columns(const Square* strips, int64_t steps, int64_t columns, float* sums,

@@ -24,9 +24,17 @@ float largest(const T* x, int64_t size) {
   return largest_lane(peak);
 }
 
+// While one row's exponentials are taken, the next row comes from memory.
+template <class T>
+FLUXLET_INLINE void fetch_next_row(const T* at, int64_t size) {
+  const uintptr_t next = reinterpret_cast<uintptr_t>(at) + size * sizeof(T);
+  __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2);
+}
+
 template <class T>
 float sum_of_exponentials(const T* x, int64_t size, float peak) {
   return row_sum(size, [&](int64_t j, int64_t lanes) FLUXLET_INLINE_LAMBDA {
+    fetch_next_row(x + j, size);
     return exp(shifted(load(x + j, lanes), peak));
   });
 }
@@ -84,6 +92,7 @@ FLUXLET_KERNEL(cross_entropy_grad, float, BFloat16, Float16) {
     const bool valid = label >= 0 && label < classes;
     const float chosen = valid ? term(splat(float(x[label])))[0] : 0;
     for_each_vector(classes, [&](int64_t j, int64_t lanes) FLUXLET_INLINE_LAMBDA {
+      fetch_next_row(x + j, classes);
       store(dx + j, term(load(x + j, lanes)), lanes);
     });
     if (valid) dx[label] = T(chosen - dloss);
