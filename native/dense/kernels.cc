@@ -7,7 +7,8 @@ namespace fluxlet {
 // x, w, bias? -> y, slopes?
 // Options: `transposed` (w is stored as (outputs, inputs)), `activation`, and whether to give
 // `slopes`. The bias is float. In bfloat16 both kernels also take the option `instructions`.
-FLUXLET_KERNEL(dense, float, BFloat16, Float16) {
+template <class T, class Weight>
+static void dense(const Call& call) {
   const bool transposed = call.option<bool>("transposed");
   const Shape x = call.input_shape(0);
   const int64_t inputs = x[-1], outputs = call.input_shape(1)[transposed ? 0 : 1];
@@ -18,7 +19,7 @@ FLUXLET_KERNEL(dense, float, BFloat16, Float16) {
               outputs,
               call.input<T>(0, x),
               false,
-              call.input<T>(1, w),
+              call.input<Weight>(1, w),
               transposed,
               {call.output<T>(0, y), outputs}};
   m.c.bias = call.optional_input<float>(2, {outputs});
@@ -29,6 +30,11 @@ FLUXLET_KERNEL(dense, float, BFloat16, Float16) {
   m.instructions = bf16::instructions_for<T>(call);
   multiply_past_zero_rows(call.team, m);
 }
+
+FLUXLET_KERNEL(dense, float, BFloat16, Float16) { dense<T, T>(call); }
+
+// The same with a float weight.
+FLUXLET_KERNEL(dense_mixed, BFloat16, Float16) { dense<T, float>(call); }
 
 // x, dy -> dw, dbias
 FLUXLET_KERNEL(dense_grad_weight, float, BFloat16, Float16) {

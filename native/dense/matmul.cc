@@ -69,8 +69,8 @@ void multiply_turned(Team& team, const Matmul& m, float* sums) {
 void multiply_in_tiles(Team& team, const Matmul& m) {
   const bf16::Operand a = {
       m.a.as<BFloat16>(), !m.a_transposed, {m.a_transposed ? m.rows : m.depth}};
-  const bf16::Operand b = {
-      m.b.as<BFloat16>(), m.b_transposed, {m.b_transposed ? m.depth : m.columns}};
+  bf16::Operand b = {m.b.as<BFloat16>(), m.b_transposed, {m.b_transposed ? m.depth : m.columns}};
+  b.floats = m.b.as<float>();
   bf16::multiply(team, *m.instructions, {m.rows, m.depth, m.columns, a, b, m.c, m.b_sums});
 }
 

@@ -19,7 +19,7 @@ struct Matmul {
   bool b_transposed;
   Result c;
   float* b_sums = nullptr;  // Gets the sum of b's rows; given if, and only if, `a_transposed`.
-  const bf16::Instructions* instructions = nullptr;  // Only if a and b are bfloat16.
+  const bf16::Instructions* instructions = nullptr;  // Only if a is bfloat16, and b that or float.
 };
 
 // Takes whichever of the routes below suits the shape.

@@ -178,11 +178,11 @@ void check_dense(const Format& format, int64_t rows, int64_t in, int64_t out) {
     const Options options = {{"transposed", transposed},
                              {"activation", kActivations[activation]},
                              {"slopes", activation > 1}};
-    check(format,
-          {"dense",
-           {x, w, wide({out})},
-           activation > 1 ? std::vector{y, Slot{y.shape, true, nullptr, 0, true}} : std::vector{y},
-           options});
+    const std::vector<Slot> outputs =
+        activation > 1 ? std::vector{y, Slot{y.shape, true, nullptr, 0, true}} : std::vector{y};
+    check(format, {"dense", {x, w, wide({out})}, outputs, options});
+    const Slot uncast = {w.shape, false, nullptr, w.most};
+    check(format, {"dense_mixed", {x, uncast, wide({out})}, outputs, options, "dense"});
   }
   check(format, {"dense_grad_weight", {x, y}, {wide({in, out}), wide({out})}, {}});
 }

@@ -26,6 +26,11 @@ def affine(x: Array, w: Array, b: Array | None, *, transposed: bool) -> Array:
     return y if b is None else y + repeated_over(b, y)
 
 
+def _affine_like_x(x: Array, w: Array, b: Array | None, *, transposed: bool) -> Array:
+    b = None if b is None else b.astype(x.dtype)
+    return affine(x, w.astype(x.dtype), b, transposed=transposed)
+
+
 def _dense(
     x: Array,
     w: Array,
@@ -35,7 +40,7 @@ def _dense(
     activation: Activation = None,
     slopes: bool = False,
 ) -> tuple[Array, ...]:
-    y = affine(x, w, b, transposed=transposed)
+    y = _affine_like_x(x, w, b, transposed=transposed)
     if activation is None:
         return (y,)
     if not slopes:
@@ -63,7 +68,7 @@ def _native_dense(
     names = {function: name for name, function in activations.FUSABLE.items()}
     name = "identity" if activation is None else names[activation]
     return library.call(
-        "dense",
+        "dense" if w.dtype == x.dtype else "dense_mixed",
         (x, w, in_float32(b)),
         outputs,
         transposed=transposed,
@@ -73,12 +78,13 @@ def _native_dense(
     )
 
 
-def _dense_grad_weight(x: Array, dy: Array) -> tuple[Array, Array]:
-    batch = tuple(range(x.ndim - 1))
-    return jnp.tensordot(x, dy, (batch, batch)), dy.sum(batch)
+def _dense_grad_weight(x: Array, dy: Array, *, wide: bool = False) -> tuple[Array, Array]:
+    batch, dtype = tuple(range(x.ndim - 1)), jnp.float32 if wide else None
+    dw = jnp.tensordot(x, dy, (batch, batch), preferred_element_type=dtype)
+    return dw, dy.sum(batch, dtype)
 
 
-def _native_grad_weight(x: Array, dy: Array) -> Sequence[Array]:
+def _native_grad_weight(x: Array, dy: Array, *, wide: bool = False) -> Sequence[Array]:
     inputs, outputs = x.shape[-1], dy.shape[-1]
     shapes = [(inputs, outputs), (outputs,)]
     options = library.product_options(x)
@@ -95,7 +101,7 @@ grad_weight = Kernel(
     [CpuLibrary(_native_grad_weight, EVERY_FLOAT)],
     Split((0, 1)),
 )
-"""`(x, dy) -> (dw, db)`."""
+"""`(x, dy) -> (dw, db)`, in float32 if `wide`."""
 
 
 def _forward(
@@ -117,7 +123,7 @@ def _wide_slopes(transposed: bool, activation: Activation, slopes: Array, *_: An
 @_wide_slopes.defjvp
 def _wide_slopes_jvp(transposed: bool, activation: Any, primals: Any, tangents: Any) -> Any:
     def slopes(*inputs: Any) -> Array:
-        y = widened(affine(*inputs, transposed=transposed))
+        y = widened(_affine_like_x(*inputs, transposed=transposed))
         return jax.jvp(activation, (y,), (jnp.ones_like(y),))[1]
 
     return jax.jvp(slopes, primals[1:], tangents[1:])
@@ -135,11 +141,15 @@ def _backward(
     elif activation is not None:
         dy = dy * kept
     (dx,) = _product(dy, w, None, transposed=not transposed)
+    wide = w.dtype != x.dtype
     if transposed:
-        return dx, grad_weight(dy, x)[0], dy.sum(tuple(range(dy.ndim - 1)))
-    dw, db = grad_weight(x, dy)
+        return dx, grad_weight(dy, x, wide=wide)[0], dy.sum(tuple(range(dy.ndim - 1)), w.dtype)
+    dw, db = grad_weight(x, dy, wide=wide)
     return dx, dw, db
 
 
 dense = with_backward("dense", _forward, _backward, inference=_product)
-"""`(x, w, b, *, transposed, activation) -> (y,)`, for one float type and `x` of rank 2 or more."""
+"""`(x, w, b, *, transposed, activation) -> (y,)`, for one float type and `x` of rank 2 or more.
+
+Beside an `x` in half precision, `w` and `b` may be float32. They then stand for their casts.
+"""
