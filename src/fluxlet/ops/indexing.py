@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlet._jax_internals import Tracer
-from fluxlet.core import as_array
+from fluxlet.core import Operation, as_array
 from fluxlet.core.arrays import is_half
 from fluxlet.ops.dtypes import widened
 
@@ -50,8 +50,8 @@ def narrowed(indices: jax.Array, count: int) -> jax.Array:
 
 def take_rows(table: jax.Array, indices: jax.Array) -> jax.Array:
     """`table[indices]`, with NaN for an index out of range, a negative one included."""
-    take = _take_half if is_half(table) else _take
-    return take(table, narrowed(indices, table.shape[0]))
+    indices = narrowed(indices, table.shape[0])
+    return half_rows(table, indices)[0] if is_half(table) else _take(table, indices)
 
 
 def _take(table: jax.Array, indices: jax.Array, fill: float = np.nan) -> jax.Array:
@@ -68,6 +68,10 @@ def _take_half_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Arra
     # A row's gradient sums over its uses, and in bfloat16 that sum would stop growing after 256.
     table, indices = primals
     return _take_half(table, indices), _take(widened(tangents[0]), indices, 0).astype(table.dtype)
+
+
+half_rows = Operation("half_rows", lambda table, indices: (_take_half(table, indices),))
+"""`take_rows` of a table in half precision, as the rewrite pass finds it."""
 
 
 def one_hot_or_nan(labels: jax.Array, classes: int, dtype: Any) -> jax.Array:
