@@ -10,7 +10,8 @@ FLUXLET_INLINE void clear(float* to, int64_t count) {
 }
 
 // May write zeros up to the end of the last vector.
-FLUXLET_INLINE void copy_vectors(const float* from, int64_t count, float* to) {
+template <class T>
+FLUXLET_INLINE void copy_vectors(const T* from, int64_t count, float* to) {
   for_each_vector(count, [&](int64_t j, int64_t lanes) { store(to + j, load(from + j, lanes)); });
 }
 
@@ -36,13 +37,13 @@ Patches::Plan Patches::plan(const Sweep& sweep, const Box& box, int64_t channels
   return plan;
 }
 
-Patches::Patches(const Sweep& sweep, const Box& box, const float* source, Range channels,
-                 int64_t depth, bool copy)
-    : plan_(plan(sweep, box, channels.size(), copy)),
+Patches::Patches(const Sweep& sweep, const Box& box, Numbers source, Range channels, int64_t depth,
+                 bool copy)
+    : plan_(plan(sweep, box, channels.size(), copy || !source.as<float>())),
       copy_(plan_.in_place ? 0 : plan_.floats + kLanes),
       pixels_(box.pixels()),
       taps_(sweep.taps() * depth),
-      data_(plan_.in_place ? source + channels.begin : copy_) {
+      data_(plan_.in_place ? source.as<float>() + channels.begin : copy_) {
   Lattice pixels{}, taps{0, {0, 0, 0, depth}, {0, 0, 0, 1}};
   int64_t pitch = plan_.in_place ? sweep.source_channels() : plan_.pitch;
   for (int i = 2; i >= 0; --i) {
@@ -60,15 +61,18 @@ Patches::Patches(const Sweep& sweep, const Box& box, const float* source, Range 
   pixels.steps[0] = pitch;
   pixels.list(pixels_);
   taps.list(taps_);
-  if (!plan_.in_place) fill(sweep, box.ranges[0], source + channels.begin, channels.size());
+  if (plan_.in_place) return;
+  source.visit(
+      [&](auto* all) { fill(sweep, box.ranges[0], all + channels.begin, channels.size()); });
 }
 
-void Patches::fill(const Sweep& sweep, Range images, const float* source, int64_t channels) {
+template <class T>
+void Patches::fill(const Sweep& sweep, Range images, const T* source, int64_t channels) {
   const Strip &slices = plan_.strips[0], &rows = plan_.strips[1], &columns = plan_.strips[2];
   const Line d = sweep.axes[0].source, h = sweep.axes[1].source, w = sweep.axes[2].source;
   const int64_t pitch = plan_.pitch, from_pitch = sweep.source_channels();
   const bool adjoining = columns.step == 1 && pitch == channels && from_pitch == channels;
-  const auto copy_run = [&](const float* row, int64_t first, float* to) {
+  const auto copy_run = [&](const T* row, int64_t first, float* to) {
     const auto reaching = [&](int64_t position) {
       const int64_t ahead = std::max<int64_t>(position - first, 0);
       return std::min(columns.step == 1 ? ahead : ceil_div(ahead, columns.step), columns.length);

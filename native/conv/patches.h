@@ -3,6 +3,7 @@
 
 #include "conv/boxes.h"
 #include "parallel/scratch.h"
+#include "simd/half.h"
 
 namespace fluxlet {
 
@@ -11,10 +12,10 @@ namespace fluxlet {
 //
 // The source is read in place unless the box touches padding or `copy` is set. Then the part that
 // is needed is copied, with zeros for the padding and, if `copy`, after the last channel up to a
-// whole vector.
+// whole vector. Half precision is always copied, and widened.
 class Patches {
  public:
-  Patches(const Sweep& sweep, const Box& box, const float* source, Range channels, int64_t depth,
+  Patches(const Sweep& sweep, const Box& box, Numbers source, Range channels, int64_t depth,
           bool copy = false);
 
   const float* data() const { return data_; }
@@ -38,7 +39,8 @@ class Patches {
   };
 
   static Plan plan(const Sweep& sweep, const Box& box, int64_t channels, bool copy);
-  void fill(const Sweep& sweep, Range images, const float* source, int64_t channels);
+  template <class T>
+  void fill(const Sweep& sweep, Range images, const T* source, int64_t channels);
 
   Plan plan_;
   Scratch<> copy_;
