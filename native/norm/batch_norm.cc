@@ -1,58 +1,65 @@
 // BatchNorm over all axes but the last.
 #include <cmath>
 
-#include "norm/channels.h"
+#include "norm/normalization.h"
 
 namespace fluxlet {
 namespace {
 
-// For kernels whose first inputs are x, mean, var, weight? and bias?, with the options `eps` and
-// `relu`, which says that a ReLU follows.
+// For kernels whose first inputs are x, mean, var, weight? and bias?, with the option `eps`.
 template <class T>
-class Normalization {
+class BatchNorm {
  public:
-  Normalization(const Call& call, const Shape& shape, const Channels& channels)
-      : x_(call.input<T>(0, shape)),
-        var_(call.input<float>(2, {channels.count})),
+  BatchNorm(const Call& call, Activation activation)
+      : call_(call),
+        shape_(call.input_shape(0)),
+        channels_(call.team, shape_),
+        var_(per_channel(2)),
         eps_(call.option<double>("eps")),
-        relu_(call.option<bool>("relu")),
-        mean_(channels,
-              [mean = call.input<float>(1, {channels.count})](int64_t c) { return mean[c]; }),
-        scale_(channels,
-               [this, weight = call.optional_input<float>(3, {channels.count})](int64_t c) {
-                 return (weight ? weight[c] : 1) * inverse_deviation(c);
-               }),
-        bias_(channels, [bias = call.optional_input<float>(4, {channels.count})](int64_t c) {
-          return bias ? bias[c] : 0;
-        }) {}
+        normalization_(
+            channels_, call.input<T>(0, shape_), activation,
+            [mean = per_channel(1)](int64_t c) { return mean[c]; },
+            [this, weight = call.optional_input<float>(3, {channels_.count})](int64_t c) {
+              return (weight ? weight[c] : 1) * inverse_deviation(c);
+            },
+            call.optional_input<float>(4, {channels_.count})) {}
 
-  float inverse_deviation(int64_t c) const { return 1 / std::sqrt(var_[c] + eps_); }
+  // -> y
+  void normalize() const { normalization_.apply(call_.output<T>(0, shape_)); }
 
-  // Small enough to live in registers.
-  struct View {
-    const T* x;
-    const float *mean, *scale, *bias;
-    bool relu;
+  // With dy as the next input, gives the gradients of the weight and the bias.
+  void sums() const {
+    const int64_t count = channels_.count;
+    float *dweight = call_.output<float>(0, {count}), *dbias = call_.output<float>(1, {count});
+    Scratch<double> totals(2 * count);
+    normalization_.sum_gradients(call_.input<T>(5, shape_), totals);
+    for (int64_t c = 0; c < count; ++c) {
+      dweight[c] = totals[c] * inverse_deviation(c), dbias[c] = totals[count + c];
+    }
+  }
 
-    FLUXLET_INLINE Vec centred(int64_t i, int64_t j, int64_t lanes) const {
-      return read(x + i, lanes) - load(mean + j);
-    }
-    FLUXLET_INLINE Vec affine(Vec centred, int64_t j) const {
-      return centred * load(scale + j) + load(bias + j);
-    }
-    // Computing the ReLU's input again saves reading its output.
-    FLUXLET_INLINE Vec passed(Vec dy, Vec centred, int64_t j) const {
-      return relu ? (affine(centred, j) <= 0 ? Vec{} : dy) : dy;
-    }
-  };
-  View view() const { return {x_, mean_, scale_, bias_, relu_}; }
+  // With dy and those two sums as the next inputs, gives dx. The sums are over as many arrays like
+  // x as the option `shards` says.
+  void gradient() const {
+    const float rows = channels_.rows() * call_.option<int64_t>("shards");
+    const float *dweight = per_channel(6), *dbias = per_channel(7);
+    const float* scale = normalization_.scale();
+    const Repeated slopes(
+        channels_, [&](int64_t c) { return dweight[c] * inverse_deviation(c) / rows * scale[c]; });
+    const Repeated shifts(channels_, [&](int64_t c) { return dbias[c] / rows * scale[c]; });
+    normalization_.pull_back(call_.input<T>(5, shape_), shifts, slopes, call_.output<T>(0, shape_));
+  }
 
  private:
-  const T* x_;
+  const float* per_channel(int index) const { return call_.input<float>(index, {channels_.count}); }
+  float inverse_deviation(int64_t c) const { return 1 / std::sqrt(var_[c] + eps_); }
+
+  const Call& call_;
+  const Shape shape_;
+  const Channels channels_;
   const float* var_;
-  float eps_;
-  bool relu_;
-  Repeated mean_, scale_, bias_;
+  const float eps_;
+  const Normalization normalization_;
 };
 
 // x -> mean, var
@@ -73,11 +80,7 @@ FLUXLET_KERNEL(batch_moments, float, BFloat16, Float16) {
     for (int64_t c = 0; c < count; ++c) totals[c] += float(row[c]);
   }
   const Repeated guess(channels, [&](int64_t c) { return totals[c] / samples; });
-  channels.sum<2>(totals, [x, centre = guess.data()](int64_t i, int64_t j, int64_t lanes)
-                              FLUXLET_INLINE_LAMBDA {
-                                const Vec offset = read(x + i, lanes) - load(centre + j);
-                                return std::array<Vec, 2>{offset, offset * offset};
-                              });
+  sum_offsets(channels, x, guess, totals);
   for (int64_t c = 0; c < count; ++c) {
     const double offset = totals[c] / rows;
     mean[c] = guess[c] + offset;
@@ -85,55 +88,34 @@ FLUXLET_KERNEL(batch_moments, float, BFloat16, Float16) {
   }
 }
 
+// The option `relu` says whether a ReLU follows.
+Activation relu_or_not(const Call& call) {
+  return call.option<bool>("relu") ? Activation::kRelu : Activation::kIdentity;
+}
+
 FLUXLET_KERNEL(batch_normalize, float, BFloat16, Float16) {
-  const Shape shape = call.input_shape(0);
-  const Channels channels(call.team, shape);
-  const Normalization<T> normalization(call, shape, channels);
-  channels.for_each([n = normalization.view(), y = call.output<T>(0, shape)](
-                        int64_t i, int64_t j, int64_t lanes) FLUXLET_INLINE_LAMBDA {
-    const Vec value = n.affine(n.centred(i, j, lanes), j);
-    write(y + i, n.relu ? relu(value) : value, lanes);
-  });
+  BatchNorm<T>(call, relu_or_not(call)).normalize();
 }
 
-// With dy as the next input, gives the gradients of the weight and the bias.
 FLUXLET_KERNEL(batch_norm_sums, float, BFloat16, Float16) {
-  const Shape shape = call.input_shape(0);
-  const Channels channels(call.team, shape);
-  const Normalization<T> normalization(call, shape, channels);
-  float *dweight = call.output<float>(0, {channels.count}),
-        *dbias = call.output<float>(1, {channels.count});
-  Scratch<double> totals(2 * channels.count);
-  channels.sum<2>(totals, [n = normalization.view(), dy = call.input<T>(5, shape)](
-                              int64_t i, int64_t j, int64_t lanes) FLUXLET_INLINE_LAMBDA {
-    const Vec centred = n.centred(i, j, lanes), passed = n.passed(read(dy + i, lanes), centred, j);
-    return std::array<Vec, 2>{passed * centred, passed};
-  });
-  for (int64_t c = 0; c < channels.count; ++c) {
-    dweight[c] = totals[c] * normalization.inverse_deviation(c);
-    dbias[c] = totals[channels.count + c];
-  }
+  BatchNorm<T>(call, relu_or_not(call)).sums();
 }
 
-// With dy and those two sums as the next inputs, gives dx. The sums are over as many arrays like x
-// as the option `shards` says.
 FLUXLET_KERNEL(batch_norm_gradient, float, BFloat16, Float16) {
-  const Shape shape = call.input_shape(0);
-  const Channels channels(call.team, shape);
-  const Normalization<T> normalization(call, shape, channels);
-  const float rows = channels.rows() * call.option<int64_t>("shards");
-  const float *dweight = call.input<float>(6, {channels.count}),
-              *dbias = call.input<float>(7, {channels.count});
-  const Repeated slopes(
-      channels, [&](int64_t c) { return dweight[c] * normalization.inverse_deviation(c) / rows; });
-  const Repeated means(channels, [&](int64_t c) { return dbias[c] / rows; });
-  const T* dy = call.input<T>(5, shape);
-  const float *slope = slopes, *mean = means;
-  channels.for_each([=, n = normalization.view(), dx = call.output<T>(0, shape)](
-                        int64_t i, int64_t j, int64_t lanes) FLUXLET_INLINE_LAMBDA {
-    const Vec centred = n.centred(i, j, lanes), passed = n.passed(read(dy + i, lanes), centred, j);
-    write(dx + i, (passed - load(mean + j) - centred * load(slope + j)) * load(n.scale + j), lanes);
-  });
+  BatchNorm<T>(call, relu_or_not(call)).gradient();
+}
+
+// The same three before a smooth activation, which the option `activation` names.
+FLUXLET_KERNEL(gated_batch_normalize, float, BFloat16, Float16) {
+  BatchNorm<T>(call, activation_of(call)).normalize();
+}
+
+FLUXLET_KERNEL(gated_batch_norm_sums, float, BFloat16, Float16) {
+  BatchNorm<T>(call, activation_of(call)).sums();
+}
+
+FLUXLET_KERNEL(gated_batch_norm_gradient, float, BFloat16, Float16) {
+  BatchNorm<T>(call, activation_of(call)).gradient();
 }
 
 }  // namespace

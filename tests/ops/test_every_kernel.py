@@ -59,6 +59,9 @@ OPS = {
     ),
     "dense": Op(lambda x, w: dense(x, w, w[0], ops.gelu), DENSE),
     "layer_norm": Op(lambda x, w: ops.layer_norm(x, *w[:2, :6]), {"layer_norm", "layer_norm_grad"}),
+    "group_norm": Op(
+        lambda x, w: ops.group_norm(x, 2, *w[:2, :6]), {"group_norm", "group_norm_grad"}
+    ),
     "attention": Op(attend, {"attention", "attention_grad", "attention_grad_bias"}),
     "cross_entropy": Op(
         lambda x, w: label_cross_entropy(x + w[:5, :6], jnp.tile(LENGTHS[:, None], 5)),

@@ -3,8 +3,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fluxlet import ops
-from tests.oracle import assert_close, normal
+import fluxlet as fl
+from fluxlet import nn, ops
+from tests.oracle import assert_close, kernels_in, normal
 
 
 def by_definition(x, groups):
@@ -34,6 +35,33 @@ def test_batched_hessian_matches_finite_differences_of_the_gradient():
     run = jax.jit(jax.vmap(lambda x: jax.jvp(gradient, (x,), (tangent,))))
     gradients, products = np.asarray(run(points))
     assert_close(products[1], (gradients[2] - gradients[0]) / 2e-5, 1e-7)
+
+
+def test_a_large_offset_costs_no_digits():
+    x = 1000 + normal(2, 40, 40, 6) / 10
+    assert_close(jax.jit(ops.group_norm, static_argnums=1)(x, 2), by_definition(x, 2), 1e-3)
+
+
+@pytest.mark.parametrize("name", ["relu", "silu", "gelu"])
+def test_a_layer_and_its_activation_are_one_kernel_each_way_and_match_pytorch(name):
+    torch = pytest.importorskip("torch")
+    x, dy, (weight, bias) = normal(3, 5, 7, 20), normal(3, 5, 7, 20, seed=1), normal(2, 20)
+    layer = nn.GroupNorm(4, 20, getattr(ops, name), init=weight, bias=bias)
+
+    @fl.jit
+    def run(x):
+        grads = fl.gradient(lambda layer: (layer(x) * dy).sum(), layer)
+        dx = fl.gradient(lambda x: (layer(x) * dy).sum(), x)
+        return layer(x), dx, grads["weight"], grads["bias"]
+
+    assert kernels_in(run.lower(x)) == {"group_norm", "group_norm_grad"}
+    assert "exponential" not in run.lower(x).as_text()
+    tensors = [torch.tensor(np.float64(a), requires_grad=True) for a in (x, weight, bias)]
+    y = torch.nn.functional.group_norm(tensors[0].movedim(-1, 1), 4, *tensors[1:]).movedim(1, -1)
+    y = getattr(torch.nn.functional, name)(y)
+    y.backward(torch.tensor(np.float64(dy)))
+    for ours, theirs in zip(run(x), [y.detach(), *(t.grad for t in tensors)], strict=True):
+        assert_close(ours, theirs.numpy())
 
 
 def test_mistakes_are_named():

@@ -3,16 +3,18 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from fluxlet.ops.dtypes import as_float, widened
+from fluxlet.ops.dtypes import as_float
+from fluxlet.ops.kernels import group_norm as kernels
 
 
-def _per_channel(name: str, values: Any, x: jax.Array) -> jax.Array:
-    values = widened(values)
+def _per_channel(name: str, values: Any, x: jax.Array) -> jax.Array | None:
+    if values is None:
+        return None
+    values = as_float(values)
     if values.shape != x.shape[-1:]:
         raise ValueError(f"group_norm's {name} must have shape {x.shape[-1:]}; got {values.shape}.")
-    return jnp.broadcast_to(values, x.shape)
+    return values
 
 
 def group_norm(
@@ -28,13 +30,7 @@ def group_norm(
             f"group_norm expects (N, *spatial, C) with C a multiple of groups={groups}; "
             f"got {x.shape}."
         )
-    grouped = widened(x).reshape(*x.shape[:-1], groups, x.shape[-1] // groups)
-    axes = (*range(1, x.ndim - 1), x.ndim)
-    centred = grouped - grouped.mean(axes, keepdims=True)
-    variance = jnp.square(centred).mean(axes, keepdims=True)
-    y = (centred * jax.lax.rsqrt(variance + eps)).reshape(x.shape)
-    if weight is not None:
-        y *= _per_channel("weight", weight, x)
-    if bias is not None:
-        y += _per_channel("bias", bias, x)
-    return y.astype(x.dtype)
+    inputs = x, _per_channel("weight", weight, x), _per_channel("bias", bias, x)
+    if x.ndim == 2 or not isinstance(eps, int | float):
+        return kernels.plain_group_norm(*inputs, groups=groups, eps=eps, activation=None)[0]
+    return kernels.group_norm(*inputs, groups=int(groups), eps=float(eps), activation=None)[0]

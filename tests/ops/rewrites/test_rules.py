@@ -57,6 +57,16 @@ APPLIED = {
         ["conv_with_epilogue+bias+relu"],
     ),
     "norm, relu": (with_its_moments, NORM, ["normalize_batch+relu"]),
+    "norm, silu": (
+        lambda x, w, b: jax.nn.silu(ops.batch_norm(x, w, b)),
+        NORM,
+        ["gated_batch_norm+swish"],
+    ),
+    "group norm, gelu": (
+        lambda x, w, b: ops.gelu(ops.group_norm(x, 2, w, b)),
+        NORM,
+        ["group_norm+gelu_erf"],
+    ),
     "a sum, relu": (lambda x, w, b: ops.relu(x * w + b), NORM, ["stored_relu"]),
 }
 
@@ -117,6 +127,21 @@ LEFT = {
         lambda x, w, b: ops.relu(ops.batch_norm(x, w, b, return_stats=True)[1]),
         NORM,
         ["normalize_batch", "relu"],
+    ),
+    "a norm's second activation": (
+        lambda x, w, b: ops.relu(ops.gelu(ops.batch_norm(x, w, b))),
+        NORM,
+        ["gated_batch_norm+gelu_erf", "stored_relu"],
+    ),
+    "a smooth activation after a norm's ReLU": (
+        lambda x, w, b: ops.gelu(ops.relu(ops.batch_norm(x, w, b))),
+        NORM,
+        ["normalize_batch+relu", "gelu_erf"],
+    ),
+    "a group norm's second activation": (
+        lambda x, w, b: ops.gelu(ops.relu(ops.group_norm(x, 2, w, b))),
+        NORM,
+        ["group_norm+relu", "gelu_erf"],
     ),
     "a maximum, whose slope at 0 is a half": (
         then(lambda y: jnp.maximum(y, 0)),

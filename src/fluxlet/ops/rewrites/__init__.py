@@ -2,5 +2,11 @@
 
 # ruff: noqa: F401, I001
 # In this order: a ReLU gets a barrier only if no kernel has taken it in.
-from fluxlet.ops.rewrites import jax_activations, products, epilogues, relu_barrier
+from fluxlet.ops.rewrites import (
+    jax_activations,
+    products,
+    epilogues,
+    norm_activations,
+    relu_barrier,
+)
 from fluxlet.ops.rewrites import half_loops, half_sums, uncast_weights

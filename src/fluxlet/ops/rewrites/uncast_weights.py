@@ -16,6 +16,7 @@ from fluxlet.core.arrays import is_half
 from fluxlet.ops.indexing import half_rows, take_rows
 from fluxlet.ops.kernels.cpu import library
 from fluxlet.ops.kernels.dense import dense
+from fluxlet.ops.kernels.group_norm import group_norm
 from fluxlet.ops.kernels.layer_norm import layer_norm
 
 
@@ -28,7 +29,7 @@ def _uncast(value: Value | None, graph: Graph) -> Value | None:
     return cast.inputs[0] if kind.dtype == jnp.float32 and not kind.weak_type else value
 
 
-@rule(dense, layer_norm)
+@rule(dense, group_norm, layer_norm)
 def weights_before_their_casts(node: Node, graph: Graph) -> Replacement | None:
     x, weight, bias = node.inputs
     uncast = _uncast(weight, graph), _uncast(bias, graph)
