@@ -109,7 +109,7 @@ void round_in_software(const float* from, int64_t count, BFloat16* to) { convert
 constexpr Instructions kAll[] = {
 #if defined(FLUXLET_WITH_X86)
     {"amx", [] { return has_avx512_bf16() && has_amx(); }, multiply_with_matrices<Amx>,
-     round_with_avx512, Amx::configure, Amx::release},
+     round_with_avx512, Amx::configure, Amx::release, true},
     {"avx512_bf16", has_avx512_bf16, multiply_with_vectors<dot_with_avx512>, round_with_avx512},
 #elif defined(FLUXLET_WITH_ARM)
     {"bfdot", has_bfdot, multiply_with_vectors<dot_with_neon>, round_in_software},

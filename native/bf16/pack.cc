@@ -138,7 +138,7 @@ void Multiplier::with_left(const Operand& a, int64_t rows, int64_t depth,
     pack(a, Side::kLeft, {i, std::min(i + kSide, rows)}, {0, depth}, strip);
     instructions_.multiply({strip, product.b, product.steps, product.strips,
                             product.sums + i * product.sums_step, product.sums_step,
-                            product.accumulate, std::min(kSide, rows - i)});
+                            product.accumulate, std::min(kSide, rows - i), product.lookahead});
   }
 }
 

@@ -47,6 +47,7 @@ struct Instructions {
   void (*round)(const float* from, int64_t count, BFloat16* to);
   void (*acquire)() = [] {};
   void (*release)() = [] {};
+  bool whole_squares = false;  // Whether a strip of fewer rows takes as long.
 };
 
 // Null for "none", and an ArgumentError for any that cannot run here.

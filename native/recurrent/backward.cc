@@ -52,7 +52,7 @@ class Backward {
                       kPanel);
     });
     // The last turn, at step -1, carries the gradient into the first state.
-    run_turns(team_, n_, kGates, n_.steps + 1, panels_,
+    run_turns(team_, n_, kGates, tiled_.suits_few_examples(), n_.steps + 1, panels_,
               [&](int64_t turn, Range examples, Range panels) {
                 step(n_.steps - 1 - turn, examples, panels);
               });
@@ -80,7 +80,12 @@ class Backward {
       const Range units = {units_of(panels.begin).begin, units_of(panels.end - 1).end};
       const int64_t width = panels.size() * bf16::kSide;
       Scratch<> sums(round_up(count, bf16::kSide) * width);
-      tiled_.multiply(later, step, count, panels, sums, width);
+      Lookahead lookahead;
+      n_.request(gates_, kGates, t - 1, examples, units, lookahead);
+      n_.request(dterms_, kGates, t - 1, examples, units, lookahead);
+      n_.request(trail_, 1, t - 2, examples, units, lookahead);
+      n_.request(dy_, 1, t - 1, examples, units, lookahead);
+      tiled_.multiply(later, step, count, panels, sums, width, lookahead);
       for (int64_t i = 0; i < count; ++i) {
         add_rows(sums + i * width, 1, 0, units.size(), dh + i * n_.units + units.begin);
       }

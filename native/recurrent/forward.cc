@@ -45,7 +45,7 @@ class Forward {
     const Pieces runs(panels_, team_.threads());
     share(team_, 8 * kGates * n_.units * panels_, runs.count(),
           [&](int64_t i) { tiled_ ? pack_strips(runs[i]) : pack_panels(runs[i]); });
-    run_turns(team_, n_, kGates, n_.steps, panels_,
+    run_turns(team_, n_, kGates, tiled_.suits_few_examples(), n_.steps, panels_,
               [&](int64_t t, Range examples, Range panels) { step(t, examples, panels); });
   }
 
@@ -81,7 +81,15 @@ class Forward {
     const int64_t h_step = t == 0 ? units : n_.steps * units;
     const T* old_h = (t == 0 ? first_h_ : y_ + (t - 1) * units) + examples.begin * h_step;
     const Range strips = {panels.begin * kGates, panels.end * kGates};
-    if (tiled_) return tiled_.multiply(old_h, h_step, count, strips, sums, width);
+    if (tiled_) {
+      const Range some = {panels.begin * panel_units_, std::min(panels.end * panel_units_, units)};
+      Lookahead lookahead;
+      n_.request(terms_, kGates, t, examples, some, lookahead);
+      n_.request(gates_, kGates, t, examples, some, lookahead);
+      n_.request(memos_, 1, t, examples, some, lookahead);
+      n_.request(y_, 1, t, examples, some, lookahead);
+      return tiled_.multiply(old_h, h_step, count, strips, sums, width, lookahead);
+    }
     const WideRows h(old_h, h_step, count, units);
     for (int64_t panel = panels.begin; panel < panels.end; ++panel, sums += kWidth) {
       const float* b = panel_at(panel);

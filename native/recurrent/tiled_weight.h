@@ -17,19 +17,24 @@ class TiledWeight {
 
   explicit operator bool() const { return instructions_; }
 
+  // Whether a thread that multiplies a few examples by the whole weight gains from its small size.
+  bool suits_few_examples() const { return instructions_ && !instructions_->whole_squares; }
+
   // From the first `columns` columns of `weight`.
   void pack(int64_t strip, const bf16::Operand& weight, int64_t columns) const {
     bf16::pack(weight, bf16::Side::kRight, {0, columns}, {0, depth_}, squares_ + strip * steps_);
   }
 
   // Multiplies `count` rows that lie `step` apart by some strips. `sums` has room for whole
-  // squares.
+  // squares. Meanwhile it fetches what `lookahead` was asked for.
   void multiply(Numbers rows, int64_t step, int64_t count, Range strips, float* sums,
-                int64_t sums_step) const {
+                int64_t sums_step, Lookahead& lookahead) const {
+    lookahead.spread_over(ceil_div(count, bf16::kRowsAtOnce) * strips.size() * steps_);
     const bf16::Square* b = squares_ + strips.begin * steps_;
     bf16::Multiplier(*instructions_)
-        .with_left({rows.as<BFloat16>(), true, {step}}, count, depth_,
-                   {nullptr, b, steps_, strips.size(), sums, sums_step, false});
+        .with_left(
+            {rows.as<BFloat16>(), true, {step}}, count, depth_,
+            {nullptr, b, steps_, strips.size(), sums, sums_step, false, bf16::kSide, &lookahead});
   }
 
  private:
