@@ -91,8 +91,9 @@ class QueryRows {
                  squares());
       return;
     }
-    pack(rows.as<float>() + block.first_row() * size, block.p.heads * size, count, size, rows_,
-         padded_);
+    rows.visit([&](auto* all) {
+      pack(all + block.first_row() * size, block.p.heads * size, count, size, rows_, padded_);
+    });
     for (float* at = rows_; scale != 1 && at < rows_ + count * padded_; at += kLanes) {
       store(at, load(at) * scale);
     }
@@ -181,7 +182,7 @@ void add_bias_gradient(const QueryBlock& block, const Saved& saved, float* dbias
 // -> dq, dk, dv, in float
 // With few heads, each head's blocks of queries and of keys are dealt into `hands`. In each round a
 // thread pairs one hand of queries with one of keys, so that no two threads write the same rows.
-FLUXLET_KERNEL(attention_grad, float, BFloat16) {
+FLUXLET_KERNEL(attention_grad, float, BFloat16, Float16) {
   constexpr int64_t kWantedItems = 16, kLeastKeyBlocks = 4;
   const Problem p = Problem::read<T>(call);
   const Saved saved = Saved::read<T>(call, p);
@@ -212,7 +213,7 @@ FLUXLET_KERNEL(attention_grad, float, BFloat16) {
 }
 
 // -> dbias. Threads share out only the axes that the bias has.
-FLUXLET_KERNEL(attention_grad_bias, float) {
+FLUXLET_KERNEL(attention_grad_bias, float, BFloat16, Float16) {
   const Problem p = Problem::read<T>(call);
   const Saved saved = Saved::read<T>(call, p);
   const Broadcast<float>& bias = p.bias;

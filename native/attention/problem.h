@@ -5,7 +5,7 @@
 // Options: `causal`, the `window` (0 for none), the hash `drop_below` which a weight is dropped,
 // and the `keep_factor` of the others. In bfloat16, also `instructions`.
 //
-// The bias is float. Half precision needs bfloat16 instructions, unless it is decoding.
+// The bias is float. Without bfloat16 instructions, half precision is widened a tile at a time.
 #pragma once
 
 #include <algorithm>

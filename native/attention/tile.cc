@@ -37,10 +37,32 @@ void scale(float* numbers, int64_t count, float factor) {
 }
 
 std::optional<bf16::Multiplier> multiplier_of(const Problem& p) {
-  require(p.instructions || p.q.as<float>(), "half precision needs bfloat16 instructions");
   if (!p.instructions) return std::nullopt;
   return std::optional<bf16::Multiplier>(std::in_place, *p.instructions);
 }
+
+// Some keys' rows of k or v as floats: where they lie, or else a copy.
+class KeyRows {
+ public:
+  KeyRows(const QueryBlock& block, Numbers rows, int64_t size, Range keys)
+      : copy_(rows.as<float>() ? 0 : keys.size() * round_up(size, kLanes)) {
+    const int64_t first = block.p.key_row(block.example, block.head, keys.begin) * size;
+    const int64_t stored_step = block.p.key_heads * size;
+    if (const float* floats = rows.as<float>()) {
+      data = floats + first, step = {stored_step};
+      return;
+    }
+    data = copy_, step = {round_up(size, kLanes)};
+    rows.visit(
+        [&](auto* all) { pack(all + first, stored_step, keys.size(), size, copy_, step[1]); });
+  }
+
+  const float* data;
+  Stride step;
+
+ private:
+  const Scratch<> copy_;
+};
 
 }  // namespace
 
@@ -61,8 +83,10 @@ void QueryBlock::transpose(Numbers rows, int64_t size, float* transposed) const 
     return bf16::pack(query_rows(rows, size, true), bf16::Side::kRight, {0, queries.size()},
                       {0, size}, reinterpret_cast<bf16::Square*>(transposed));
   }
-  const float* first = rows.as<float>() + first_row() * size;
-  pack_transposed(first, p.heads * size, size, queries.size(), transposed, width);
+  rows.visit([&](auto* all) {
+    pack_transposed(all + first_row() * size, p.heads * size, size, queries.size(), transposed,
+                    width);
+  });
 }
 
 bool QueryBlock::score(Range keys, float* tile) const {
@@ -143,17 +167,9 @@ void QueryBlock::project(Numbers rows, int64_t size, Range keys, const float* tr
         key_rows(rows, size, keys, true), keys.size(), size,
         {nullptr, b, bf16::squares(size), bf16::squares(width), tile, width, false});
   }
-  const float* first = rows.as<float>() + p.key_row(example, head, keys.begin) * size;
-  multiply(Product<Stride>{keys.size(),
-                           size,
-                           width,
-                           first,
-                           {p.key_heads * size},
-                           {1},
-                           transposed,
-                           width,
-                           tile,
-                           {width}});
+  const KeyRows a(*this, rows, size, keys);
+  multiply(Product<Stride>{
+      keys.size(), size, width, a.data, a.step, {1}, transposed, width, tile, {width}});
 }
 
 void QueryBlock::gather(Numbers rows, int64_t size, Range keys, const float* tile,
@@ -167,10 +183,9 @@ void QueryBlock::gather(Numbers rows, int64_t size, Range keys, const float* til
         key_rows(rows, size, keys, false), size, keys.size(),
         {nullptr, b, bf16::squares(keys.size()), bf16::squares(width), transposed, width, true});
   }
-  const float* first = rows.as<float>() + p.key_row(example, head, keys.begin) * size;
-  const Stride step = {p.key_heads * size};
+  const KeyRows a(*this, rows, size, keys);
   multiply(Product<Stride>{
-      size, keys.size(), width, first, {1}, step, tile, width, transposed, {width}, true});
+      size, keys.size(), width, a.data, {1}, a.step, tile, width, transposed, {width}, true});
 }
 
 void QueryBlock::write(const float* transposed, int64_t size, const float* factors, Numbers to,

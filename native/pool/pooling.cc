@@ -2,8 +2,9 @@
 // Options: `count_padding` and those of a window.
 #include "kernel.h"
 #include "parallel/range.h"
+#include "parallel/scratch.h"
 #include "parallel/share.h"
-#include "simd/math.h"
+#include "simd/half.h"
 #include "window.h"
 
 namespace fluxlet {
@@ -110,9 +111,11 @@ void pool(Team& team, const Pooling& pooling, T* y, Reduce reduce) {
 }
 
 // Adds portion(patch, dy, lanes)(number) to each pixel of each patch. An item has whole images of
-// its channels to itself, since windows may overlap.
+// its channels to itself, since windows may overlap. In half precision it sums an image in float,
+// and then rounds it.
 template <class T, class Portion>
 void spread(Team& team, const Pooling& pooling, const T* dy, T* dx, Portion portion) {
+  constexpr bool kFloat = std::is_same_v<T, float>;
   bool overlapping = false, tiled = true;
   for (const Axis& axis : pooling.axes) {
     overlapping |= axis.kernel > axis.stride;
@@ -123,22 +126,31 @@ void spread(Team& team, const Pooling& pooling, const T* dy, T* dx, Portion port
   const Pieces channels(pitch, team.threads() / images.count(), 16);
   share(team, pooling.work(), images.count() * channels.count(), [&](int64_t item) {
     const Range some_channels = channels[take_digit(item, channels.count())];
+    const bool all_channels = channels.count() == 1;
+    const Scratch<> room(kFloat ? 0 : pixels * pitch);
     for (int64_t image = images[item].begin; image < images[item].end; ++image) {
-      T* start = dx + image * pixels * pitch + some_channels.begin;
-      if (!tiled && channels.count() == 1) std::fill_n(start, pixels * pitch, T{});
-      for (int64_t i = 0; i < pixels && !tiled && channels.count() > 1; ++i) {
-        std::fill_n(start + i * pitch, some_channels.size(), T{});
-      }
+      const int64_t origin = image * pixels * pitch;
+      float* sums = kFloat ? Numbers(dx + origin).as<float>() : room.data();
+      const auto for_each_run = [&](auto visit) {
+        if (all_channels) return visit(0, pixels * pitch);
+        for (int64_t i = 0; i < pixels; ++i)
+          visit(i * pitch + some_channels.begin, some_channels.size());
+      };
+      if (!tiled)
+        for_each_run([&](int64_t at, int64_t count) { std::fill_n(sums + at, count, 0.f); });
       const Range rows{image * pooling.rows_per_image(), (image + 1) * pooling.rows_per_image()};
       pooling.for_each_output(
           rows, some_channels, tiled,
           [=](const Patch& patch, int64_t at, int64_t lanes) FLUXLET_INLINE_LAMBDA {
             const auto portion_of = portion(patch, load(dy + at, lanes), lanes);
             patch.for_each([&](int64_t offset, int32_t number) FLUXLET_INLINE_LAMBDA {
-              const Vec earlier = overlapping ? load(dx + offset, lanes) : Vec{};
-              store(dx + offset, earlier + portion_of(number), lanes);
+              float* sum = sums + (offset - origin);
+              store(sum, (overlapping ? load(sum, lanes) : Vec{}) + portion_of(number), lanes);
             });
           });
+      if (!kFloat)
+        for_each_run(
+            [&](int64_t at, int64_t count) { convert(sums + at, count, dx + origin + at); });
     }
   });
 }
@@ -147,7 +159,7 @@ void spread(Team& team, const Pooling& pooling, const T* dy, T* dx, Portion port
 FLUXLET_INLINE auto beats(Vec value, Vec best) { return ~(value <= best) & (best == best); }
 
 // x -> y
-FLUXLET_KERNEL(max_pool, float) {
+FLUXLET_KERNEL(max_pool, float, BFloat16, Float16) {
   const Shape x_shape = call.input_shape(0), y_shape = call.output_shape(0);
   const Pooling pooling(call, x_shape, y_shape);
   pool(call.team, pooling, call.output<T>(0, y_shape),
@@ -162,7 +174,7 @@ FLUXLET_KERNEL(max_pool, float) {
 }
 
 // dy, x -> dx
-FLUXLET_KERNEL(max_pool_gradient, float) {
+FLUXLET_KERNEL(max_pool_gradient, float, BFloat16, Float16) {
   const Shape y_shape = call.input_shape(0), x_shape = call.output_shape(0);
   const Pooling pooling(call, x_shape, y_shape);
   spread(call.team, pooling, call.input<T>(0, y_shape), call.output<T>(0, x_shape),
@@ -180,7 +192,7 @@ FLUXLET_KERNEL(max_pool_gradient, float) {
 }
 
 // x -> y
-FLUXLET_KERNEL(mean_pool, float) {
+FLUXLET_KERNEL(mean_pool, float, BFloat16, Float16) {
   const Shape x_shape = call.input_shape(0), y_shape = call.output_shape(0);
   const Pooling pooling(call, x_shape, y_shape);
   pool(call.team, pooling, call.output<T>(0, y_shape),
@@ -197,7 +209,7 @@ FLUXLET_KERNEL(mean_pool, float) {
 }
 
 // dy -> dx
-FLUXLET_KERNEL(mean_pool_gradient, float) {
+FLUXLET_KERNEL(mean_pool_gradient, float, BFloat16, Float16) {
   const Shape y_shape = call.input_shape(0), x_shape = call.output_shape(0);
   const Pooling pooling(call, x_shape, y_shape);
   spread(call.team, pooling, call.input<T>(0, y_shape), call.output<T>(0, x_shape),

@@ -210,13 +210,14 @@ FLUXLET_TEST(all_instructions_pass_the_trial_product) {
 void check_convolution(const Format& format, const std::string& method, const Window& axes,
                        int64_t in, int64_t out) {
   const bool tiled = method == "tiled";
+  const int64_t groups = method == "depthwise" ? in : 1;
   const WindowOptions window(axes);
   const Options options = window.with(
-      {{"groups", int64_t{1}}, {"flip", bool(between(0, 1))}, {"relu", bool(between(0, 1))}});
+      {{"groups", groups}, {"flip", bool(between(0, 1))}, {"relu", bool(between(0, 1))}});
   const Slot x = half(shape_of(2, axes, &Axis::input, in)),
              y = half(shape_of(2, axes, &Axis::output, out));
-  const Slot w = {{axes[0].kernel, axes[1].kernel, axes[2].kernel, in, out}, tiled};
-  const std::string ours = method + "_conv_", plain = tiled ? "direct_conv_" : ours;
+  const Slot w = {{axes[0].kernel, axes[1].kernel, axes[2].kernel, in / groups, out}, tiled};
+  const std::string ours = method + "_conv_", plain = method == "winograd" ? ours : "direct_conv_";
   check(format, {ours + "y", {x, w, wide({out})}, {y}, options, plain + "y"});
   check(format, {ours + "dw", {x, y}, {wide(w.shape)}, options, plain + "dw"});
   if (!tiled || out % 32 == 0) check(format, {ours + "dx", {y, w}, {x}, options, plain + "dx"});
@@ -230,6 +231,11 @@ FLUXLET_TEST(convolutions_in_half_precision) {
   for (const Format& format : formats()) {
     if (format.instructions == "none") {
       check_convolution(format, "winograd", plane(9, 3), 19, 21);
+      check_convolution(format, "depthwise", plane(7, 3), 270, 270);
+      for (int trial = 0; trial < 10; ++trial) {
+        const int64_t channels = between(2, 40);
+        check_convolution(format, "depthwise", random_window(2), channels, channels);
+      }
       continue;
     }
     for (int trial = 0; trial < 10; ++trial) {
@@ -242,12 +248,34 @@ FLUXLET_TEST(convolutions_in_half_precision) {
   }
 }
 
+void check_pooling(const Format& format, const Axis& axis, int64_t batch, int64_t channels) {
+  const Window axes = {make_axis(1, 1), axis, axis};
+  const WindowOptions window(axes);
+  const Options options = window.with({{"count_padding", bool(between(0, 1))}});
+  const Slot x = half(shape_of(batch, axes, &Axis::input, channels)),
+             y = half(shape_of(batch, axes, &Axis::output, channels));
+  check(format, {"max_pool", {x}, {y}, options});
+  check(format, {"mean_pool", {x}, {y}, options});
+  check(format, {"max_pool_gradient", {y, x}, {x}, options});
+  check(format, {"mean_pool_gradient", {y}, {x}, options});
+}
+
+FLUXLET_TEST(pooling_in_half_precision) {
+  for (const Format& format : {kFloat16, kBFloat16}) {
+    check_pooling(format, make_axis(12, 2, 2), 3, 3);
+    check_pooling(format, make_axis(11, 2, 3), 2, 21);
+    check_pooling(format, make_axis(9, 5, 1, 1, 2, 2), 1, 70);
+  }
+}
+
 FLUXLET_TEST(norms_and_losses_in_half_precision) {
   const std::vector<int32_t> numbers(40, 3);
   const Floats ones(37, 1);
   const Given labels(numbers, {40}), variance(ones, {37});
   const Slot x = half({40, 37}), column = wide({37}), row = wide({40}), var = fixed(variance);
-  const Options options = {{"eps", 1e-3}, {"centre", true}, {"relu", true}, {"shards", int64_t{1}}};
+  const Options options = {{"eps", 1e-3},          {"centre", true},
+                           {"relu", true},         {"shards", int64_t{1}},
+                           {"groups", int64_t{1}}, {"activation", std::string_view("swish")}};
   for (const Format& format : {kFloat16, kBFloat16}) {
     check(format, {"layer_norm", {x, column, column}, {x}, options});
     check(format, {"layer_norm_grad", {x, column, x}, {x, column, column}, options});
@@ -258,13 +286,16 @@ FLUXLET_TEST(norms_and_losses_in_half_precision) {
     check(
         format,
         {"batch_norm_gradient", {x, column, var, column, column, x, column, column}, {x}, options});
+    check(format, {"gated_batch_normalize", {x, column, var, column, column}, {x}, options});
+    check(format, {"group_norm", {x, column, column}, {x}, options});
+    check(format, {"group_norm_grad", {x, column, column, x}, {x, column, column}, options});
     check(format, {"relu_bias_gradient", {x, x}, {x, column}, options});
     check(format, {"cross_entropy", {x, fixed(labels)}, {row, row, row}, options});
     check(format, {"cross_entropy_grad", {x, fixed(labels), row, row, row}, {x}, options});
   }
 }
 
-// The weights and their gradients are rounded before they are multiplied.
+// On the tiles, the weights and their gradients are rounded before they are multiplied.
 void check_attention(const Format& format, int64_t queries, int64_t keys, int64_t size) {
   const Slot q = half({2, queries, 2, size}, 0), k = half({2, keys, 1, size}, 0);
   const Slot v = half({2, keys, 1, size + 3}), y = half({2, queries, 2, size + 3});
@@ -274,11 +305,17 @@ void check_attention(const Format& format, int64_t queries, int64_t keys, int64_
                            {"window", int64_t{0}},
                            {"drop_below", int64_t{0}},
                            {"keep_factor", 1.0}};
-  const double tolerance = std::ldexp(1, -format.fraction_bits);
+  const double tolerance =
+      format.instructions == "none" ? 2e-5 : std::ldexp(1, -format.fraction_bits);
   check(
       format,
       {"attention", {q, k, v, none, bias, none}, {y, each, each}, options, "attention", tolerance});
-  if (format.instructions == "none") return;
+  check(format, {"attention_grad_bias",
+                 {q, k, v, none, bias, none, y, each, each, y},
+                 {bias},
+                 options,
+                 "attention_grad_bias",
+                 tolerance});
   check(format, {"attention_grad",
                  {q, k, v, none, bias, none, y, each, each, y},
                  {wide(q.shape), wide(k.shape), wide(v.shape)},
@@ -290,7 +327,6 @@ void check_attention(const Format& format, int64_t queries, int64_t keys, int64_
 FLUXLET_TEST(attention_in_half_precision) {
   for (const Format& format : formats()) {
     check_attention(format, 1, 45, 21);
-    if (format.instructions == "none") continue;
     check_attention(format, 7, 5, 3);
     check_attention(format, 70, 101, 40);
   }

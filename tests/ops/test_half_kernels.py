@@ -124,6 +124,25 @@ def test_large_arrays_reach_the_kernels_with_no_widened_copy(dtype):
     assert "f32[24,56]" not in text
 
 
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_attention_pooling_and_depthwise_convolution_read_half_precision(dtype, monkeypatch):
+    monkeypatch.setenv("FLUXLET_BF16", "none")
+
+    def f(x, w):
+        y = ops.conv(ops.attention(x, x, x), w, groups=24, padding=1)
+        return ops.mean_pool(ops.group_norm(y, 3), (3, 3), stride=1)
+
+    arrays = [jnp.asarray(a, dtype) for a in (normal(2, 9, 7, 24), normal(3, 3, 1, 24))]
+    run = jax.jit(functools.partial(value_and_gradients, f))
+    lines = run.lower(*arrays).as_text().splitlines()
+    operands = [re.search(r": \((.*)\) ->", line)[1] for line in lines if "@fluxlet_" in line]
+    assert len(operands) == 9
+    assert not re.search(r"2x\dx\dx24xf32", "".join(operands))
+    exact = run(*(jnp.asarray(array, np.float64) for array in arrays))
+    for ours, theirs in zip(run(*arrays), exact, strict=True):
+        assert_close(ours, theirs, 3 * float(jnp.finfo(dtype).eps))
+
+
 def test_a_confident_prediction_keeps_its_small_gradient():
     (logits,) = in_bf16(np.array([[8.0, 0.0]]))
     gradient = jax.grad(lambda x: losses.cross_entropy(x, np.array([0])))(logits)

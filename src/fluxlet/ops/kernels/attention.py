@@ -116,10 +116,9 @@ def _call(
     )
 
 
-def _in_types_taken(arrays: Sequence[Any], *, decoding: bool = False) -> list[Any]:
-    """Half precision stays for decoding and for bfloat16 instructions. The bias is float32."""
-    tiled = arrays[0].dtype == jnp.bfloat16 and library.bf16_instructions() != "none"
-    stays = (decoding or tiled) and arrays[0].dtype == arrays[1].dtype == arrays[2].dtype
+def _in_types_taken(arrays: Sequence[Any]) -> list[Any]:
+    """Half precision stays if q, k and v share it. The bias is float32."""
+    stays = arrays[0].dtype == arrays[1].dtype == arrays[2].dtype
     half = [i for i, array in enumerate(arrays) if array is not None and is_half(array)]
     return [
         in_float32(a) if i in half and (i == _BIAS or not stays) else a
@@ -128,7 +127,7 @@ def _in_types_taken(arrays: Sequence[Any], *, decoding: bool = False) -> list[An
 
 
 def _native(*given: Any, **options: Any) -> Sequence[Array]:
-    inputs = _in_types_taken(given, decoding=given[0].shape[1] == 1 and given[-1] is None)
+    inputs = _in_types_taken(given)
     (n, queries, heads, _), v = inputs[0].shape, inputs[2]
     y, statistic = library.like(v, (n, queries, heads, v.shape[-1])), (n, heads, queries)
     return _call("attention", inputs, [y, statistic, statistic], **options)
@@ -141,7 +140,7 @@ def _native_grad(*arrays: Any, **options: Any) -> Sequence[Array]:
 
 
 def _native_grad_bias(*arrays: Any, shared: bool, **options: Any) -> Sequence[Array]:
-    dbias = _call("attention_grad_bias", arrays, [arrays[_BIAS].shape], **options)
+    dbias = _call("attention_grad_bias", _in_types_taken(arrays), [arrays[_BIAS].shape], **options)
     return sum_over_shards(dbias) if shared else dbias
 
 
@@ -154,7 +153,7 @@ _gradient = Kernel(
     [CpuLibrary(_native_grad, EVERY_FLOAT), cudnn_attention.BACKWARD],
 )
 _bias_gradient = Kernel(
-    "attention_grad_bias", _attention_grad_bias, [CpuLibrary(_native_grad_bias)]
+    "attention_grad_bias", _attention_grad_bias, [CpuLibrary(_native_grad_bias, EVERY_FLOAT)]
 )
 
 

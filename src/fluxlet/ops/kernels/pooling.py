@@ -10,11 +10,14 @@ import numpy as np
 
 from fluxlet.ops.dtypes import widened
 from fluxlet.ops.kernels.cpu import library
-from fluxlet.ops.kernels.cpu.backend import CpuLibrary
+from fluxlet.ops.kernels.cpu.backend import EVERY_FLOAT, CpuLibrary
 from fluxlet.ops.kernels.dispatch.custom_backward import Arrays, with_backward
 from fluxlet.ops.kernels.dispatch.kernel import Kernel
 from fluxlet.ops.kernels.dispatch.shards import Split
 from fluxlet.ops.windows import Window
+
+# Each thread sums a half-precision gradient in a float32 image of its own, and keeps that memory.
+_LARGEST_HALF_IMAGE = 2**22
 
 
 def _reduce(operands: Any, initial: Any, combine: Any, window: Window) -> Any:
@@ -74,11 +77,16 @@ def _shape(like: jax.Array, window: Window, side: str) -> tuple[int, ...]:
 
 def _kernel(portable: Any, name: str, result_side: str) -> Kernel:
     def native(*arrays: jax.Array, window: Window, count_padding: bool = False) -> Any:
-        output = library.like(arrays[0], _shape(arrays[0], window, result_side))
+        shape = _shape(arrays[0], window, result_side)
+        if result_side == "input" and math.prod(shape[1:]) > _LARGEST_HALF_IMAGE:
+            arrays = tuple(map(widened, arrays))
+        output = library.like(arrays[0], shape)
         options = library.window_options(window)
         return library.call(name, arrays, [output], count_padding=bool(count_padding), **options)
 
-    return Kernel(name, portable, [CpuLibrary(native)], Split((0, 1), (0,), separable=True))
+    return Kernel(
+        name, portable, [CpuLibrary(native, EVERY_FLOAT)], Split((0, 1), (0,), separable=True)
+    )
 
 
 _maxima = _kernel(_max_pool, "max_pool", "output")

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fluxlet.core.arrays import is_half
 from fluxlet.ops import activations
 from fluxlet.ops.dtypes import repeated_over, widened
 from fluxlet.ops.kernels.conv import cpu_rewrites
@@ -48,6 +49,9 @@ def with_kernels(
     if conv.algorithm == "winograd" or _winograd_pays(conv, batch):
         b = b if output == "dw" else widened(b)  # It takes the filter in float32.
         return _call("winograd", conv, output, a, b, bias, relu=relu)
+    if is_half(a) and 1 < conv.groups == conv.in_channels == conv.out_channels:
+        b = b if output == "dw" else widened(b)
+        return _call("depthwise", conv, output, a, b, bias, relu=relu)
     return _call("direct", conv, output, widened(a), widened(b), bias, relu=relu)
 
 
