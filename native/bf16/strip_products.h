@@ -6,9 +6,11 @@
 
 namespace fluxlet::bf16 {
 
-FLUXLET_INLINE Vec pair_in_every_lane(const Vec& pairs, int lane) {
+constexpr int64_t kPairBytes = sizeof(uint32_t);
+
+FLUXLET_INLINE Vec pair_in_every_lane(const void* pairs, int index) {
   uint32_t pair;
-  std::memcpy(&pair, reinterpret_cast<const char*>(&pairs) + lane * sizeof pair, sizeof pair);
+  std::memcpy(&pair, static_cast<const char*>(pairs) + index * kPairBytes, kPairBytes);
   return Vec(BitVec{} + pair);
 }
 
@@ -17,32 +19,38 @@ FLUXLET_INLINE Vec dot_in_software(Vec sum, Vec a, Vec b) {
   return sum + seconds(a) * seconds(b) + firsts(a) * firsts(b);
 }
 
-// With an instruction like that one: 16 vectors of sums stay in registers. On Zen 4 that reaches
-// 95% of the peak, and tiles of 4 or 6 rows by 4 vectors do no better.
+// With an instruction like that one: 16 vectors of sums stay in registers. On Zen 4 that runs at
+// the instruction's peak, so larger tiles gain nothing.
 template <Vec (*kDot)(Vec, Vec, Vec)>
-void multiply_with_vectors(const StripProduct& p) {
-  constexpr int kRows = kRowsAtOnce;
+void multiply_with_vectors(const StripProduct& product) {
+  constexpr int kRows = kRowsAtOnce, kPairs = 4;
+  const StripProduct p = product;  // No store can change a copy.
   for (int64_t strip = 0; strip < p.strips; ++strip) {
     for (int row = 0; row < p.rows; row += kRows) {
-      float* corner = p.sums + row * p.sums_step + strip * kSide;
-      Vec sums[2 * kRows];
-      const auto place = [&](int i) { return corner + i / 2 * p.sums_step + i % 2 * kLanes; };
-      FLUXLET_UNROLL
-      for (int i = 0; i < 2 * kRows; ++i) sums[i] = p.accumulate ? load(place(i)) : Vec{};
+      Vec sums[2 * kRows] = {};
+      const auto for_each_sum = [&](auto visit) FLUXLET_INLINE_LAMBDA {
+        float* place = p.sums + row * p.sums_step + strip * kSide;
+        FLUXLET_UNROLL
+        for (int i = 0; i < 2 * kRows; i += 2, place += p.sums_step) {
+          visit(sums[i], place), visit(sums[i + 1], place + kLanes);
+        }
+      };
+      if (p.accumulate) for_each_sum([](Vec& sum, float* place) { sum = load(place); });
       for (int64_t step = 0; step < p.steps; ++step) {
         if (p.lookahead) p.lookahead->advance();
-        const Vec* a = reinterpret_cast<const Vec*>(p.a + step) + row;
-        const Square& b = p.b[strip * p.steps + step];
-#pragma GCC unroll 2
-        for (int k = 0; k < kLanes; ++k) {
+        const char* a = reinterpret_cast<const char*>(p.a + step) + row * sizeof(Vec);
+        const Vec* b = reinterpret_cast<const Vec*>(p.b + strip * p.steps + step);
+#pragma GCC unroll 1
+        for (const Vec* end = b + kLanes; b < end; b += kPairs, a += kPairs * kPairBytes) {
           FLUXLET_UNROLL
-          for (int i = 0; i < 2 * kRows; ++i) {
-            sums[i] = kDot(sums[i], pair_in_every_lane(a[i / 2], k), b.halves[i % 2][k]);
+          for (int n = 0; n < kPairs * 2 * kRows; ++n) {
+            const int k = n / (2 * kRows), i = n % (2 * kRows);
+            sums[i] = kDot(sums[i], pair_in_every_lane(a + i / 2 * sizeof(Vec), k),
+                           b[i % 2 * kLanes + k]);
           }
         }
       }
-      FLUXLET_UNROLL
-      for (int i = 0; i < 2 * kRows; ++i) store(place(i), sums[i]);
+      for_each_sum([](Vec& sum, float* place) { store(place, sum); });
     }
   }
 }
@@ -79,7 +87,7 @@ class MatricesInSoftware {
   __attribute__((noinline)) static void add_product(Tile& sums, const Tile& a, const Tile& b) {
     for (int i = 0; i < kLanes * kLanes; ++i) {
       const int row = i / kLanes, k = i % kLanes;
-      sums[row] = dot_in_software(sums[row], pair_in_every_lane(a[row], k), b[k]);
+      sums[row] = dot_in_software(sums[row], pair_in_every_lane(a + row, k), b[k]);
     }
   }
 
