@@ -16,6 +16,7 @@ nav:
       - devices.md
       - saving.md
       - pretrained.md
+      - inference.md
       - generation.md
       - scaling.md
       - gpu.md

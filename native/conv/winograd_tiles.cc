@@ -114,7 +114,7 @@ void transform_tiles(const Sweep& sweep, const Array array, const T* data, Range
 
 template <class T>
 void restore_tiles(const Sweep& sweep, const Matrices& matrices, Range tiles, Range channels,
-                   T* target, Epilogue all_channels) {
+                   T* target, Epilogue all_channels, bool accumulate) {
   const Matrices from = matrices;
   const Array array = Array::target(sweep);
   const Epilogue epilogue = all_channels.from_column(channels.begin);
@@ -130,6 +130,7 @@ void restore_tiles(const Sweep& sweep, const Matrices& matrices, Range tiles, Ra
         const auto put = [&](int i, int j, Vec sum) FLUXLET_INLINE_LAMBDA {
           if (i >= rows || j >= columns) return;
           i == 0 ? void(pixel = corner + c + j * array.pitch) : step_on(pixel, array.row_step());
+          if (accumulate) sum += load(pixel, lanes);
           store(pixel, larger(floor, sum + bias), lanes);
         };
         transform<6, 4, from_products>(Reader{from.at(tile, c), from.point_step}, put);
@@ -221,8 +222,9 @@ void transform_target(const Sweep& sweep, Numbers target, Range tiles, Range cha
 }
 
 void restore_target(const Sweep& sweep, const Matrices& from, Range tiles, Range channels,
-                    Numbers target, Epilogue epilogue) {
-  target.visit([&](auto* data) { restore_tiles(sweep, from, tiles, channels, data, epilogue); });
+                    Numbers target, Epilogue epilogue, bool accumulate) {
+  target.visit(
+      [&](auto* data) { restore_tiles(sweep, from, tiles, channels, data, epilogue, accumulate); });
 }
 
 void request_source(const Sweep& sweep, Numbers source, Range tiles, Range channels,

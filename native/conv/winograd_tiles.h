@@ -19,7 +19,7 @@ void transform_source(const Sweep& sweep, Numbers source, Range tiles, Range cha
 void transform_target(const Sweep& sweep, Numbers target, Range tiles, Range channels,
                       const Matrices& to);
 void restore_target(const Sweep& sweep, const Matrices& from, Range tiles, Range channels,
-                    Numbers target, Epilogue epilogue);
+                    Numbers target, Epilogue epilogue, bool accumulate = false);
 
 // Asks for what those three will touch.
 void request_source(const Sweep& sweep, Numbers source, Range tiles, Range channels,

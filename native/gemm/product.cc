@@ -7,9 +7,23 @@
 namespace fluxlet {
 namespace {
 
+// Fetching another block of B, a few bytes for each step along the depth.
+struct Fetch {
+  uintptr_t next;
+  int64_t step;
+  FLUXLET_INLINE void advance() {
+    __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2);
+    next += step;
+  }
+};
+struct NoFetch {
+  FLUXLET_INLINE void advance() {}
+};
+
 // Rows past the end repeat the last one, and are not stored. In a whole tile all lanes are columns.
-template <int kRows, int kVectors, bool kLanewise, bool kWhole, class Index>
-FLUXLET_INLINE void tile(const Product<Index>& p, int64_t row, int64_t rows, int64_t column) {
+template <int kRows, int kVectors, bool kLanewise, bool kWhole, class Index, class Ahead>
+FLUXLET_INLINE void tile(const Product<Index>& p, int64_t row, int64_t rows, int64_t column,
+                         Ahead& ahead) {
   const float* a[kRows];
   Vec sums[kRows][kVectors];
   FLUXLET_UNROLL
@@ -29,6 +43,7 @@ FLUXLET_INLINE void tile(const Product<Index>& p, int64_t row, int64_t rows, int
 #pragma GCC unroll 2
   for (int64_t k = 0; k < depth; ++k, b += b_step) {
     const int64_t offset = a_depth[k];
+    ahead.advance();
     Vec b_row[kVectors];
     FLUXLET_UNROLL
     for (int v = 0; v < kVectors; ++v) b_row[v] = load(b + v * kLanes);
@@ -66,19 +81,19 @@ FLUXLET_INLINE void tile(const Product<Index>& p, int64_t row, int64_t rows, int
   each_sum([](Vec& sum, float* c, int, int64_t lanes) { store(c, sum, lanes); });
 }
 
-template <int kVectors, bool kLanewise, bool kWhole, class Index>
-__attribute__((noinline)) void sweep_panel(const Product<Index>& p, int64_t column) {
+template <int kVectors, bool kLanewise, bool kWhole, class Index, class Ahead>
+__attribute__((noinline)) void sweep_panel(const Product<Index>& p, int64_t column, Ahead ahead) {
   // Eight row pointers are what x86's integer registers can hold beside the loop's own.
   constexpr int kRows = kVectors == kPanelVectors ? 6 : 8;
   int64_t row = 0;
   // Two tiles of four rows beat one of six and one of two.
   for (; p.rows - row >= kRows && (kRows == 8 || p.rows - row != 8); row += kRows) {
-    tile<kRows, kVectors, kLanewise, kWhole>(p, row, kRows, column);
+    tile<kRows, kVectors, kLanewise, kWhole>(p, row, kRows, column, ahead);
   }
   for (; p.rows - row > 2; row += 4) {
-    tile<4, kVectors, kLanewise, kWhole>(p, row, std::min<int64_t>(p.rows - row, 4), column);
+    tile<4, kVectors, kLanewise, kWhole>(p, row, std::min<int64_t>(p.rows - row, 4), column, ahead);
   }
-  if (row < p.rows) tile<2, kVectors, kLanewise, kWhole>(p, row, p.rows - row, column);
+  if (row < p.rows) tile<2, kVectors, kLanewise, kWhole>(p, row, p.rows - row, column, ahead);
 }
 
 template <int kVectors, bool kLanewise, class Index>
@@ -88,14 +103,14 @@ FLUXLET_INLINE void sweep_fitting_panel(const Product<Index>& p, int64_t column)
       return sweep_fitting_panel<kVectors - 1, kLanewise>(p, column);
     }
   }
-  sweep_panel<kVectors, kLanewise, false>(p, column);
+  sweep_panel<kVectors, kLanewise, false>(p, column, NoFetch{});
 }
 
 template <bool kLanewise, class Index>
 void sweep_panels(const Product<Index>& p) {
   int64_t column = 0;
   for (; column + kPanel <= p.columns; column += kPanel) {
-    sweep_panel<kPanelVectors, kLanewise, true>(p, column);
+    sweep_panel<kPanelVectors, kLanewise, true>(p, column, NoFetch{});
   }
   if (column < p.columns) sweep_fitting_panel<kPanelVectors, kLanewise>(p, column);
 }
@@ -104,6 +119,14 @@ void sweep_panels(const Product<Index>& p) {
 
 void multiply(const Product<Stride>& product) { sweep_panels<false>(product); }
 void multiply(const Product<Table>& product) { sweep_panels<false>(product); }
+
+// A narrower panel is a layer's last, and fetches nothing.
+void multiply_and_fetch(const Product<Table>& product, const float* next) {
+  if (product.columns < kPanel || next == product.b) return multiply(product);
+  const int64_t step = ceil_div(kPanel * sizeof(float), ceil_div(product.rows, 6));
+  const Fetch fetch = {reinterpret_cast<uintptr_t>(next), std::min<int64_t>(step, 64)};
+  sweep_panel<kPanelVectors, false, true>(product, 0, fetch);
+}
 
 // Nothing of A is used by two panels, so a few rows at a time go through all of them: that reads A
 // and writes C in the order of memory.

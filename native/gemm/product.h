@@ -52,7 +52,10 @@ struct Product {
 void multiply(const Product<Stride>& product);
 void multiply(const Product<Table>& product);
 
-// The same with a[a_rows[i] + a_depth[k] + j], so rows of A are read in whole vectors too.
+// For one panel. Meanwhile it fetches `next`, a block of B of the same size, into the L2 cache.
+void multiply_and_fetch(const Product<Table>& product, const float* next);
+
+// As `multiply`, with a[a_rows[i] + a_depth[k] + j], so rows of A are read in whole vectors too.
 void multiply_lanewise(const Product<Table>& product);
 
 // The pack functions read float or half precision.

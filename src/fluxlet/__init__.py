@@ -51,6 +51,7 @@ from fluxlet.core import (
 from fluxlet.io import export, load, load_torch, save
 from fluxlet.models.text.generation import generate
 from fluxlet.placement import bf16, cpu, f16, f32, f64, gpu, gpu_backend, to_device
+from fluxlet.serving import inference
 from fluxlet.train import History, Trainer, callbacks, distributed
 from fluxlet.tree import functor, isleaf, leaves, register, trainable
 
@@ -84,6 +85,7 @@ __all__ = [
     "gpu",
     "gpu_backend",
     "gradient",
+    "inference",
     "info",
     "isleaf",
     "jit",

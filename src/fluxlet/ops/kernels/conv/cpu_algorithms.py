@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import timeit
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -11,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fluxlet._jax_internals import ArrayType
 from fluxlet.core.arrays import is_half
 from fluxlet.ops import activations
 from fluxlet.ops.dtypes import repeated_over, widened
@@ -43,16 +45,28 @@ def with_kernels(
     bias = in_float32(bias)
     if _tiles_pay(conv, output, a):
         return _call("tiled", conv, output, a, b, bias, relu=relu, **library.product_options(a))
-    rewritten = _rewritten(conv, output, widened(a), widened(b))
-    if rewritten is not None:
-        return with_bias_relu(rewritten, bias, relu)
-    if conv.algorithm == "winograd" or _winograd_pays(conv, batch):
+    if rewriter := _rewriter(conv, output, batch):
+        return with_bias_relu(rewriter(output, widened(a), widened(b)), bias, relu)
+    if _takes_winograd(conv, batch):
         b = b if output == "dw" else widened(b)  # It takes the filter in float32.
         return _call("winograd", conv, output, a, b, bias, relu=relu)
     if is_half(a) and 1 < conv.groups == conv.in_channels == conv.out_channels:
         b = b if output == "dw" else widened(b)
         return _call("depthwise", conv, output, a, b, bias, relu=relu)
     return _call("direct", conv, output, widened(a), widened(b), bias, relu=relu)
+
+
+def method_of(conv: Convolution, x: ArrayType) -> str | None:
+    """The kernel that computes y from such an `x`; None if `conv` is rewritten or timed first."""
+    if _tiles_pay(conv, "y", x):
+        return "tiled"
+    if conv.algorithm == "search" or _rewriter(conv, "y", x.shape[0]):
+        return None
+    return "winograd" if _takes_winograd(conv, x.shape[0]) else "direct"
+
+
+def _takes_winograd(conv: Convolution, batch: int) -> bool:
+    return conv.algorithm == "winograd" or _winograd_pays(conv, batch)
 
 
 def _call(
@@ -70,7 +84,7 @@ def _call(
     return library.call(f"{method}_conv_{output}", [a, *others], [result], **options)[0]
 
 
-def _tiles_pay(conv: Convolution, output: Pass, a: jax.Array) -> bool:
+def _tiles_pay(conv: Convolution, output: Pass, a: jax.Array | ArrayType) -> bool:
     """Whether to multiply in bfloat16. Only AMX is so much faster as to beat Winograd."""
     read = conv.out_channels if output == "dx" else conv.in_channels
     fits = (
@@ -81,7 +95,8 @@ def _tiles_pay(conv: Convolution, output: Pass, a: jax.Array) -> bool:
     if a.dtype != jnp.bfloat16 or not fits or conv.algorithm not in ("auto", "direct"):
         return False
     instructions = library.bf16_instructions()
-    return instructions == "amx" or (instructions != "none" and not _winograd_pays(conv, len(a)))
+    batch = a.shape[0]
+    return instructions == "amx" or (instructions != "none" and not _winograd_pays(conv, batch))
 
 
 def with_bias_relu(y: jax.Array, bias: jax.Array | None, relu: bool) -> jax.Array:
@@ -93,26 +108,26 @@ def _using(algorithm: str, conv: Convolution) -> Convolution:
     return dataclasses.replace(conv, algorithm=algorithm)
 
 
-def _rewritten(conv: Convolution, output: Pass, a: jax.Array, b: jax.Array) -> jax.Array | None:
-    """The result, unless a kernel should take this convolution as it is."""
+def _rewriter(conv: Convolution, output: Pass, batch: int) -> Callable[..., jax.Array] | None:
+    """A function of `(output, a, b)`, unless a kernel should take this convolution as it is."""
     inputs, outputs = conv.in_channels // conv.groups, conv.out_channels // conv.groups
     if conv.algorithm == "xla":
-        return with_xla(conv, output, a, b)
+        return functools.partial(with_xla, conv)
     if conv.algorithm == "winograd":
         return None
     if conv.groups > 1 and inputs == 1 < outputs <= _FEW_CHANNELS:
-        return cpu_rewrites.without_multiplier(with_kernels, conv, output, a, b)
+        return functools.partial(cpu_rewrites.without_multiplier, with_kernels, conv)
     few_outputs = conv.groups == 1 and outputs <= _FEW_CHANNELS < inputs
-    if few_outputs and conv.has_unit_stride and output != "dx" and not _winograd_pays(conv, len(a)):
-        return cpu_rewrites.mirrored(with_kernels, conv, output, a, b)
+    if few_outputs and conv.has_unit_stride and output != "dx" and not _winograd_pays(conv, batch):
+        return functools.partial(cpu_rewrites.mirrored, with_kernels, conv)
     wide = cpu_rewrites.merged(conv, _LANES)
-    if wide != conv and inputs > 1 and _winograd_pays(wide, len(a)):
-        return cpu_rewrites.with_merged_groups(with_kernels, conv, wide, output, a, b)
+    if wide != conv and inputs > 1 and _winograd_pays(wide, batch):
+        return functools.partial(cpu_rewrites.with_merged_groups, with_kernels, conv, wide)
     lattices = math.prod(conv.window.each("dilation"))
     if lattices > 1 and conv.has_unit_stride and min(inputs, outputs) >= _MANY_CHANNELS:
         plain = cpu_rewrites.undilated(conv)
-        if _winograd_pays(plain, len(a) * lattices, len(a) * math.prod(conv.window.each("output"))):
-            return cpu_rewrites.on_lattices(with_kernels, conv, output, a, b)
+        if _winograd_pays(plain, batch * lattices, batch * math.prod(conv.window.each("output"))):
+            return functools.partial(cpu_rewrites.on_lattices, with_kernels, conv)
     return None
 
 

@@ -1,0 +1,1 @@
+"""Dense layers and convolutions whose weights were packed beforehand, for inference."""
