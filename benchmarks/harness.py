@@ -11,7 +11,6 @@ import platform
 import statistics
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -32,8 +31,7 @@ ALLOCATOR = {
     "MALLOC_ARENA_MAX": "1",
 }
 
-# OpenMP's threads spin for a while after their work; let them fall asleep before the next turn.
-PAUSE_SECONDS = 0.05
+_LIBRARIES = ("jax", "torch", "flax", "onnxruntime")
 
 
 @dataclass(frozen=True)
@@ -72,7 +70,6 @@ def compare_each(
                 raise ValueError(f"the contenders' parameter counts differ: {counts}")
             for _ in range(rounds):
                 for worker in workers.values():
-                    time.sleep(PAUSE_SECONDS)
                     worker.take_turn(seconds)
             yield {name: worker.summary() for name, worker in workers.items()}
 
@@ -99,7 +96,7 @@ def machine() -> dict[str, Any]:
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     names = (line.split(":")[1].strip() for line in lines if line.startswith("model name"))
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
-    libraries = (next(metadata.distributions(name=name), None) for name in ("jax", "torch", "flax"))
+    libraries = (next(metadata.distributions(name=name), None) for name in _LIBRARIES)
     return {
         "processor": next(names, platform.machine()),
         "cores": cores,

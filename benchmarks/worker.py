@@ -36,6 +36,17 @@ def forget_peak() -> None:
         Path("/proc/self/clear_refs").write_text("5")
 
 
+def wait_until_idle(patience: float = 2.0) -> None:
+    """Threads of OpenMP and ONNX Runtime spin after their work, and would slow the next turn."""
+    deadline, interval = time.perf_counter() + patience, 0.02
+    while time.perf_counter() < deadline:
+        used = time.process_time()
+        time.sleep(interval)
+        if time.process_time() - used < interval / 10:
+            return
+    print("A contender's threads are still busy, and will slow the others.", file=sys.stderr)
+
+
 @dataclass
 class Case:
     """Work to be timed. `wait` blocks until the result of `step` is there."""
@@ -68,6 +79,7 @@ def main(factory: str, arguments: str) -> None:
     os.dup2(2, 1)
 
     def reply(**message: Any) -> None:
+        wait_until_idle()
         print(json.dumps(message), file=replies, flush=True)
 
     build = pkgutil.resolve_name(factory)

@@ -1,9 +1,11 @@
 import pytest
 
 from benchmarks import inference
-from tests.models.folders import save_gpt2, save_resnet
+from benchmarks.harness import OURS
+from tests.models.folders import save_bert, save_resnet
 
 torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 
 @pytest.fixture(autouse=True)
@@ -12,20 +14,26 @@ def _denormals_restored():
     torch.set_flush_denormal(False)
 
 
-def assert_same_work(ours, theirs):
-    assert ours.parameters == theirs.parameters
-    assert ours.notes["answer"] == theirs.notes["answer"]
+def check(ours, theirs, precision):
+    inference.check_answers({OURS: ours.notes["answer"], "peer": theirs.notes["answer"]}, precision)
 
 
 def test_the_resnet_contenders_do_the_same_work(tmp_path):
     save_resnet(tmp_path, 18)
-    ours = inference.resnet_in_fluxlet(str(tmp_path), batch=2, size=32)
+    task = ("resnet", str(tmp_path), 2, 32, None)
+    ours = inference.in_fluxlet(*task)
     for channels_last in (False, True):
-        assert_same_work(ours, inference.resnet_in_torch(str(tmp_path), 2, 32, channels_last))
+        check(ours, inference.in_torch(*task, channels_last), None)
 
 
-def test_the_gpt2_contenders_do_the_same_work(tmp_path):
-    save_gpt2(tmp_path)
-    ours = inference.gpt2_in_fluxlet(str(tmp_path), tokens=5)
-    assert_same_work(ours, inference.gpt2_in_transformers(str(tmp_path), tokens=5))
-    assert len(ours.notes["answer"][0]) == inference.PROMPT_TOKENS + 5
+@pytest.mark.parametrize("precision", [None, "bf16"])
+def test_the_bert_contenders_do_the_same_work(tmp_path, precision):
+    save_bert(tmp_path, num_hidden_layers=1)
+    task = ("bert", str(tmp_path), 1, 12, precision)
+    check(inference.in_fluxlet(*task), inference.in_torch(*task), precision)
+
+
+def test_answers_that_differ_are_refused():
+    for wrong in (1.01, float("nan")):
+        with pytest.raises(RuntimeError, match="the answer of peer differs"):
+            inference.check_answers({OURS: [1.0, 1.0], "peer": [1.0, wrong]}, None)
