@@ -1,6 +1,7 @@
 // x, packed weights, bias?, residual? -> y = activation(product + bias + residual)
 // The option is `activation`, and for a convolution also those of a window. The residual is best
-// given in the memory of y. In bfloat16 two of the kernels also take the option `instructions`.
+// given in the memory of y. In bfloat16 two of the kernels also take the option `instructions`:
+// with any but "none" the weights are strips, and otherwise panels.
 #include "conv/tiled.h"
 #include "conv/winograd_product.h"
 #include "packed/packed.h"
@@ -44,19 +45,19 @@ void with_strips(const Call& call, const Layer& layer, const bf16::Operand& patc
                   reinterpret_cast<const bf16::Square*>(aligned ? weights : copy.data()));
 }
 
-FLUXLET_KERNEL(packed_dense, float, BFloat16) {
+FLUXLET_KERNEL(packed_dense, float, BFloat16, Float16) {
   const Shape x = call.input_shape(0), y = call.output_shape(0);
   require(y.leading().is(x.leading().sizes()), "x and y must differ only in their last axis");
   const int64_t rows = x.leading().size();
   const Axis point = {1, 1, 1, 1, 1, 0}, line = {rows, rows, 1, 1, 1, 0};
   const Layer layer = read_layer<T>(call, 1, {point, point, line});
-  if (std::is_same_v<T, float>) return with_panels(call, layer);
+  if (!bf16::instructions_for<T>(call)) return with_panels(call, layer);
   with_strips(call, layer, {layer.source.as<BFloat16>(), true, {x[-1]}});
 }
 
-FLUXLET_KERNEL(packed_conv, float, BFloat16) {
+FLUXLET_KERNEL(packed_conv, float, BFloat16, Float16) {
   const Layer layer = read_convolution<T>(call);
-  if (std::is_same_v<T, float>) return with_panels(call, layer);
+  if (!bf16::instructions_for<T>(call)) return with_panels(call, layer);
   const bf16::Matrices matrices(layer.sweep);
   with_strips(call, layer, matrices.patches(layer.source.as<BFloat16>(), true));
 }

@@ -16,9 +16,18 @@ struct Layer {
   bool accumulate;
 
   int64_t depth() const { return sweep.taps() * sweep.depth; }
+
+  // Copies a block of the result into `sums`, for a product to add to.
+  void widen_result(Range rows, Range columns, float* sums, int64_t sums_step) const {
+    result.numbers.visit([&](const auto* held) {
+      for (int64_t i = rows.begin; i < rows.end; ++i, sums += sums_step) {
+        convert(held + i * result.step + columns.begin, columns.size(), sums);
+      }
+    });
+  }
 };
 
-// In float32. Weight (k, j) is at panels[(j / kPanel * depth + k) * kPanel + j % kPanel].
+// With the float tile. Weight (k, j) is at panels[(j / kPanel * depth + k) * kPanel + j % kPanel].
 void multiply_panels(Team& team, const Layer& layer, const float* panels);
 
 // In bfloat16, with the weights as `bf16::pack` leaves a right operand.

@@ -22,42 +22,47 @@ Boxes choose_boxes(const Sweep& sweep, int64_t panels, int64_t threads) {
   return Boxes(sweep, pixels);
 }
 
-// What all the panels need of one box.
+// What all the panels need of one box, whose pixels are consecutive rows of the result.
 class Rows {
  public:
   Rows(const Layer& layer, const Box& box)
       : layer_(layer),
-        count_(box.pixels()),
-        targets_(count_),
-        patches_(layer.sweep, box, layer.source.as<float>(), {0, layer.sweep.depth},
-                 layer.sweep.depth) {
-    target_pixels(layer.sweep, box).list(targets_);
+        rows_(Range{0, box.pixels()} + target_pixels(layer.sweep, box).first / layer.result.step),
+        floats_(layer.result.numbers.as<float>()),
+        step_(floats_ ? layer.result.step : kPanel),
+        room_(floats_ ? 0 : rows_.size() * step_),
+        offsets_(rows_.size()),
+        patches_(layer.sweep, box, layer.source, {0, layer.sweep.depth}, layer.sweep.depth) {
+    for (int64_t i = 0; i < rows_.size(); ++i) offsets_[i] = i * step_;
   }
 
   void multiply_by(const float* panel, const float* next_panel, Range columns) const {
     const Result& result = layer_.result;
     const Pieces blocks = Pieces::of_size(layer_.depth(), kBlockDepth);
-    const bool tiles_finish = result.activation <= Activation::kRelu;
+    const bool tiles_finish = floats_ && result.activation <= Activation::kRelu;
     const Epilogue epilogue = {result.bias, result.activation == Activation::kRelu};
-    float* corner = result.numbers.as<float>() + columns.begin;
+    float* sums = floats_ ? floats_ + rows_.begin * step_ + columns.begin : room_.data();
+    if (layer_.accumulate && !floats_) layer_.widen_result(rows_, columns, sums, step_);
     for (int64_t b = 0; b < blocks.count(); ++b) {
       const Range block = blocks[b];
       const bool last = b + 1 == blocks.count();
-      multiply_and_fetch({count_, block.size(), columns.size(), patches_.data(), patches_.pixels(),
-                          patches_.taps() + block.begin, panel + block.begin * kPanel, kPanel,
-                          corner, targets_, b > 0 || layer_.accumulate,
-                          last && tiles_finish ? epilogue.from_column(columns.begin) : Epilogue{}},
-                         last ? next_panel : panel + block.end * kPanel);
+      multiply_and_fetch(
+          {rows_.size(), block.size(), columns.size(), patches_.data(), patches_.pixels(),
+           patches_.taps() + block.begin, panel + block.begin * kPanel, kPanel, sums, offsets_,
+           b > 0 || layer_.accumulate,
+           last && tiles_finish ? epilogue.from_column(columns.begin) : Epilogue{}},
+          last ? next_panel : panel + block.end * kPanel);
     }
-    if (tiles_finish) return;
-    const int64_t first = targets_[0] / result.step;
-    result.finish(corner + targets_[0], result.step, {first, first + count_}, columns);
+    if (!tiles_finish) result.finish(sums, step_, rows_, columns);
   }
 
  private:
   const Layer& layer_;
-  const int64_t count_;
-  const Scratch<int64_t> targets_;
+  const Range rows_;
+  float* const floats_;  // Null in half precision, whose sums are taken in `room_`.
+  const int64_t step_;
+  const Scratch<> room_;
+  const Scratch<int64_t> offsets_;
   const Patches patches_;
 };
 

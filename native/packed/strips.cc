@@ -16,15 +16,6 @@ constexpr int64_t kBlockNumbers = 128 * 1024, kFewRows = 128, kManyRows = 256;
 // The same for the weights of a span, whose sums stay in the L1 cache.
 constexpr int64_t kSpanNumbers = 32 * 1024, kWidestSpan = 128;
 
-void start_from_result(const Result& result, Range rows, Range columns, float* sums) {
-  const BFloat16* held = result.numbers.as<BFloat16>() + columns.begin;
-  for (int64_t i = 0; i < kSide; ++i, sums += kWidestSpan) {
-    const int64_t count = i < rows.size() ? columns.size() : 0;
-    if (count) convert(held + (rows.begin + i) * result.step, count, sums);
-    std::fill(sums + count, sums + round_up(columns.size(), kSide), 0.f);
-  }
-}
-
 }  // namespace
 
 void multiply_strips(Team& team, const bf16::Instructions& instructions, const Layer& layer,
@@ -41,6 +32,7 @@ void multiply_strips(Team& team, const bf16::Instructions& instructions, const L
   team.for_each(runs.count(), [&](int64_t run) {
     const Scratch<bf16::Square> left(squares(blocks.largest()) * steps);
     const Scratch<> sums(kSide * kWidestSpan);
+    std::fill_n(sums.data(), kSide * kWidestSpan, 0.f);  // The tiles also add to the padding.
     const bf16::Multiplier multiply(instructions);
     int64_t block = -1;
     runs.work(run, [&](int64_t item, int64_t next) {
@@ -60,7 +52,7 @@ void multiply_strips(Team& team, const bf16::Instructions& instructions, const L
       for (int64_t i = all.begin; i < all.end; i += kSide, strip += steps) {
         const Range rows = {i, std::min(i + kSide, all.end)};
         if (item != block) pack(patches, bf16::Side::kLeft, rows, {0, depth}, strip);
-        if (layer.accumulate) start_from_result(layer.result, rows, columns, sums);
+        if (layer.accumulate) layer.widen_result(rows, columns, sums, kWidestSpan);
         multiply({strip, strips + columns.begin / kSide * steps, steps, squares(columns.size()),
                   sums, kWidestSpan, layer.accumulate, rows.size(), &lookahead});
         layer.result.finish(sums, kWidestSpan, rows, columns);

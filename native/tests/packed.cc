@@ -82,6 +82,21 @@ struct Case {
     expect_close(y, expected(), kernel);
   }
 
+  void check_bfloat16(const char* kernel, const Given& packed, std::string_view name) const {
+    constexpr ElementType kType = ElementType::kBFloat16;
+    const Bits a = in_bfloat16(x), c = in_bfloat16(residual);
+    const WindowOptions window(axes);
+    for (const int64_t threads : {1, 8}) {
+      Bits y(c.size(), 0x7fff);
+      run_into(kernel, threads,
+               {Given(a, kType, x_shape), packed, Given(bias, {outputs}).only_if(has_bias),
+                Given(c, kType, y_shape).only_if(has_residual)},
+               {Given(y, kType, y_shape)},
+               window.with({{"activation", activation}, {"instructions", name}}));
+      expect(y == in_bfloat16(expected()), kernel);
+    }
+  }
+
   void check_panels(const char* kernel) const {
     with_the_one_accepted({8, 16, 64}, [&](int64_t width) {
       const Shape shape = {(outputs + width - 1) / width, depth, width};
@@ -91,6 +106,7 @@ struct Case {
         packed[(j / width * depth + k) * width + j % width] = w[i];
       }
       check_floats(kernel, packed, shape);
+      if (activation != "swish") check_bfloat16(kernel, Given(packed, shape), "none");
     });
   }
 
@@ -131,19 +147,8 @@ struct Case {
         const int64_t tile = (j / side * steps + k / side) * 2 + j % side / lanes;
         packed[((tile * lanes + k % side / 2) * lanes + j % lanes) * 2 + k % 2] = w[i];
       }
-      constexpr ElementType kType = ElementType::kBFloat16;
-      const Bits a = in_bfloat16(x), b = in_bfloat16(packed), c = in_bfloat16(residual);
-      const WindowOptions window(axes);
-      for (const int64_t threads : {1, 8}) {
-        Bits y(c.size(), 0x7fff);
-        run_into(kernel, threads,
-                 {Given(a, kType, x_shape), Given(b, kType, shape),
-                  Given(bias, {outputs}).only_if(has_bias),
-                  Given(c, kType, y_shape).only_if(has_residual)},
-                 {Given(y, kType, y_shape)},
-                 window.with({{"activation", activation}, {"instructions", instructions}}));
-        expect(y == in_bfloat16(expected()), kernel);
-      }
+      const Bits halves = in_bfloat16(packed);
+      check_bfloat16(kernel, Given(halves, ElementType::kBFloat16, shape), instructions);
     });
   }
 };

@@ -87,9 +87,7 @@ def _native(
     conv: Convolution | None,
     activation: str,
 ) -> Sequence[Array]:
-    if isinstance(layout, Panels):
-        x, residual = widened(x), in_float32(residual)
-    options = library.product_options(x) if isinstance(layout, Strips) else {}
+    options = library.product_options(x) if isinstance(layout, Strips) else {"instructions": "none"}
     kernel, shape = "packed_dense", (*x.shape[:-1], outputs)
     if conv and not _is_pointwise(conv):
         kernel = "packed_winograd" if isinstance(layout, Points) else "packed_conv"
