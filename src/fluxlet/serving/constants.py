@@ -28,6 +28,9 @@ class Fixed(Cell):
         super().__init__(array)
         self.array = array
 
+    def __repr__(self) -> str:
+        return "A weight that fl.inference prepared"
+
 
 class Store:
     """The constants of a model's programs. One lasts as long as a program that reads it.
