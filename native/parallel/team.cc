@@ -4,17 +4,22 @@
 #include <atomic>
 #include <chrono>
 #include <exception>
+#include <mutex>
 #include <thread>
+#include <utility>
 
 namespace fluxlet {
 namespace {
 
 // Several times the cost of waking a thread; after that a helper is of more use back in the pool.
 constexpr std::chrono::microseconds kHelperPatience{200};
+// Between kernels XLA may want the thread, so the wait covers only a few small operations.
+constexpr std::chrono::microseconds kPatienceBetweenKernels{50};
 
-// Spins briefly, then lets the awaited thread have this core in case it shares it.
+// Spins through the gap between two kernels, then lets the awaited thread have this core in case it
+// shares it.
 void back_off(int64_t attempt) {
-  if (attempt >= 64) return std::this_thread::yield();
+  if (attempt >= 512) return std::this_thread::yield();
 #if defined(__x86_64__)
   __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -30,8 +35,7 @@ struct Team::Board {
   std::atomic<int64_t> offered{0};
   alignas(64) std::atomic<int64_t> completed{0};
   alignas(64) std::atomic<int64_t> helpers{0};
-  std::atomic<bool> closed{false}, failed{false};
-  const std::thread::id owner = std::this_thread::get_id();
+  std::atomic<bool> closed{false}, failed{false}, handed_on{false};
 
   // These change only while no item is claimed and unfinished.
   int64_t first_ticket = 0;
@@ -55,21 +59,34 @@ struct Team::Board {
     return worked;
   }
 
-  void help() {
+  void help(std::thread::id scheduler) {
     using Clock = std::chrono::steady_clock;
     Clock::time_point last_work = Clock::now();
-    const bool called_inline = std::this_thread::get_id() == owner;
+    const bool called_inline = std::this_thread::get_id() == scheduler;
     for (int64_t attempt = 0; !closed && !called_inline; back_off(attempt++)) {
       if (work()) last_work = Clock::now(), attempt = 0;
-      if (Clock::now() - last_work > kHelperPatience) break;
+      const auto patience = handed_on ? kPatienceBetweenKernels : kHelperPatience;
+      if (Clock::now() - last_work > patience) break;
     }
     --helpers;
+  }
+
+  // Leaves `board`, which may be null, for the next team, and returns the one that was left before.
+  static std::shared_ptr<Board> exchange(std::shared_ptr<Board> board) {
+    static std::mutex mutex;
+    static auto& waiting = *new std::shared_ptr<Board>;  // Kernels may run as the process exits.
+    const std::lock_guard lock(mutex);
+    return std::exchange(waiting, std::move(board));
   }
 };
 
 Team::Team(ThreadPool& pool) : pool_(pool), threads_(std::max<int64_t>(pool.threads(), 1)) {}
 
 Team::~Team() {
+  if (board_ && keeps_helpers_ && !board_->failed) {
+    board_->handed_on = true;
+    board_ = Board::exchange(std::move(board_));
+  }
   if (board_) board_->closed = true;
 }
 
@@ -78,12 +95,14 @@ void Team::run(int64_t count, const void* body, Invoke invoke) {
     for (int64_t item = 0; item < count; ++item) invoke(body, item);
     return;
   }
+  if (!board_) board_ = Board::exchange(nullptr);
   if (!board_) board_ = std::make_shared<Board>();
   Board& board = *board_;
+  board.handed_on = false;
   // Scheduling can throw, so it comes before `body` is on offer.
   for (int64_t missing = std::min(count, threads_) - 1 - board.helpers; missing > 0; --missing) {
     ++board.helpers;
-    pool_.schedule([board = board_] { board->help(); });
+    pool_.schedule([board = board_, id = std::this_thread::get_id()] { board->help(id); });
   }
   board.first_ticket = board.offered;
   board.body = body;

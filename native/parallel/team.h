@@ -27,6 +27,10 @@ class Team {
   // Never let this decide the order of a sum: results must not depend on the machine's size.
   int64_t threads() const { return threads_; }
 
+  // For a kernel that is over in microseconds and is followed by more like it, as in decoding: its
+  // helpers wait a moment for the next team, which then need not wake any.
+  void keep_helpers() { keeps_helpers_ = true; }
+
   // Calls body(item) for each item in [0, count), and rethrows the first exception. Does not nest.
   template <class Body>
   void for_each(int64_t count, const Body& body) {
@@ -40,6 +44,7 @@ class Team {
 
   ThreadPool& pool_;
   int64_t threads_;
+  bool keeps_helpers_ = false;
   std::shared_ptr<Board> board_;  // On the heap: a helper may start after the kernel has returned.
 };
 
