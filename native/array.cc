@@ -5,8 +5,8 @@
 namespace fluxlet {
 
 const char* name_of(ElementType type) {
-  constexpr const char* kNames[] = {"bool",     "int32",   "uint32",      "float32",
-                                    "bfloat16", "float16", "another type"};
+  constexpr const char* kNames[] = {"bool",    "int8",     "int32",   "uint32",
+                                    "float32", "bfloat16", "float16", "another type"};
   return kNames[int(type)];
 }
 

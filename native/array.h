@@ -14,12 +14,13 @@ struct ArgumentError : std::invalid_argument {
   using std::invalid_argument::invalid_argument;
 };
 
-enum class ElementType { kBool, kInt32, kUint32, kFloat32, kBFloat16, kFloat16, kOther };
+enum class ElementType { kBool, kInt8, kInt32, kUint32, kFloat32, kBFloat16, kFloat16, kOther };
 
 const char* name_of(ElementType type);
 
 // Each C++ type that stands for an element type has an overload. Booleans are bytes of 0 or 1.
 constexpr ElementType element_type(const uint8_t*) { return ElementType::kBool; }
+constexpr ElementType element_type(const int8_t*) { return ElementType::kInt8; }
 constexpr ElementType element_type(const int32_t*) { return ElementType::kInt32; }
 constexpr ElementType element_type(const uint32_t*) { return ElementType::kUint32; }
 constexpr ElementType element_type(const float*) { return ElementType::kFloat32; }

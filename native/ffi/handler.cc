@@ -37,6 +37,8 @@ ElementType element_type_of(ffi::DataType type) {
   switch (type) {
     case ffi::PRED:
       return ElementType::kBool;
+    case ffi::S8:
+      return ElementType::kInt8;
     case ffi::S32:
       return ElementType::kInt32;
     case ffi::U32:

@@ -13,6 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from fluxlet import ops
 from fluxlet.ops.cross_entropy import label_cross_entropy
 from fluxlet.ops.dense import dense
+from fluxlet.ops.kernels.quantized import quantized_dense
 from fluxlet.ops.recurrent import gru, lstm
 from fluxlet.placement.mesh import DATA_AXIS, data_mesh
 from tests.oracle import assert_close, kernels_in, normal, value_and_gradients
@@ -43,6 +44,12 @@ def pool(x, w):
     return ops.mean_pool(ops.max_pool(x * w[:5, :6], (2,), stride=1) ** 2, (3,), padding=1)
 
 
+def multiply_by_int8(x, w):
+    scales = np.linspace(0.5, 2, 6, dtype=np.float32), np.full(24, 0.01, np.float32)
+    codes = (np.arange(144).reshape(6, 24) * 37).astype(np.int8)
+    return quantized_dense(x, codes, *scales, w[0], transposed=False, activation=ops.gelu)[0]
+
+
 DENSE = {"dense", "dense_grad_weight"}
 OPS = {
     "conv": Op(
@@ -58,6 +65,7 @@ OPS = {
         {"batch_moments", "batch_normalize", "batch_norm_sums", "batch_norm_gradient"},
     ),
     "dense": Op(lambda x, w: dense(x, w, w[0], ops.gelu), DENSE),
+    "quantized_dense": Op(multiply_by_int8, {"quantized_dense"}),
     "layer_norm": Op(lambda x, w: ops.layer_norm(x, *w[:2, :6]), {"layer_norm", "layer_norm_grad"}),
     "group_norm": Op(
         lambda x, w: ops.group_norm(x, 2, *w[:2, :6]), {"group_norm", "group_norm_grad"}
