@@ -12,6 +12,7 @@ from fluxlet.models.config import Config
 from fluxlet.models.loading import outlined
 from fluxlet.models.pretrained import Pretrained
 from fluxlet.models.wrappers import unwrapped
+from fluxlet.nn.quantization import dequantized
 
 # The layers' options that change a result and no weight's shape.
 _OPTIONS = ("activation", "eps", "heads", "window", "base", "frequencies", "stride", "padding")
@@ -21,9 +22,10 @@ def save(folder: FilePath, model: Pretrained) -> None:
     """Writes a model from `fl.models.load` to a folder that both `load` and transformers open.
 
     The folder gets the configuration, the weights in the model's dtype, and the tokeniser's and
-    preprocessor's files. No file is replaced until all are written.
+    preprocessor's files. No file is replaced until all are written. Quantized weights are written
+    as the floats that they stand for.
     """
-    model = unwrapped(model)
+    model = dequantized(unwrapped(model))
     if not isinstance(model, Pretrained) or model._files is None:
         raise TypeError(
             "fl.models.save(folder, model) writes what fl.models.load returned; got a "

@@ -25,6 +25,7 @@ from fluxlet.nn.pooling import (
     MeanPool,
 )
 from fluxlet.nn.positions import RotaryPositions, SinusoidalPositions
+from fluxlet.nn.quantization import quantize
 from fluxlet.nn.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from fluxlet.nn.resampling import PixelShuffle, Upsample
 from fluxlet.nn.transformer import TransformerBlock
@@ -75,4 +76,5 @@ __all__ = [
     "init",
     "lora",
     "merge_lora",
+    "quantize",
 ]

@@ -117,7 +117,7 @@ def in_type_of(weight: Any, x: Any) -> jax.Array:
 
 def first_weight(*layers: object) -> Param | jax.ShapeDtypeStruct:
     """The Param whose type `layers` compute in, whatever wraps it; with none, a float32 scalar."""
-    found = (visit.node for visit in walk(layers) if isinstance(visit.node, Param))
+    found = (v.node for layer in layers for v in walk(layer) if isinstance(v.node, Param))
     floats = (param for param in found if jnp.issubdtype(param.dtype, jnp.inexact))
     return next(floats, jax.ShapeDtypeStruct((), jnp.float32))
 

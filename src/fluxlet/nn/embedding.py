@@ -11,8 +11,9 @@ from fluxlet._jax_internals import Tracer
 from fluxlet.core import Param, as_array
 from fluxlet.nn._layer import Init, Layer, parameter
 from fluxlet.nn.init import normal
+from fluxlet.nn.quantized_weight import rows_of
 from fluxlet.ops.dtypes import widened
-from fluxlet.ops.indexing import checked_indices, take_rows
+from fluxlet.ops.indexing import checked_indices
 
 _MODES = ("mean", "sum", "max")
 
@@ -45,7 +46,7 @@ class Embedding(Layer):
 
     def __call__(self, ids: Any) -> jax.Array:
         ids = checked_indices(ids, self.weight.shape[0], "index")
-        rows = take_rows(as_array(self.weight), ids)
+        rows = rows_of(self.weight, ids)
         if self.padding_idx is None:
             return rows
         return jnp.where((ids == self.padding_idx)[..., None], jax.lax.stop_gradient(rows), rows)
@@ -80,7 +81,7 @@ class EmbeddingBag(Embedding):
         if ids.ndim == 0 or (offsets is not None and ids.ndim > 1):
             expected = "(..., bag)" if offsets is None else "(total,) beside offsets"
             raise ValueError(f"Expected ids of shape {expected}; got {ids.shape}.")
-        rows = widened(take_rows(as_array(self.weight), ids))
+        rows = widened(rows_of(self.weight, ids))
         if weights is not None:
             rows *= self._checked_weights(weights, ids)[..., None].astype(rows.dtype)
         used = jnp.full(ids.shape, True) if self.padding_idx is None else ids != self.padding_idx

@@ -9,6 +9,7 @@ import numpy as np
 
 from fluxlet._jax_internals import Tracer
 from fluxlet.core import Buffer, Module, assign, cond
+from fluxlet.ops.kernels.cache import write_to_cache
 
 KeysAndValues = tuple[jax.Array, jax.Array]
 
@@ -42,7 +43,8 @@ class KVCache(Module):
                 f"KVCache expects a shape (N, capacity, key_heads, d); got {shape!r}. "
                 "attention.new_cache(batch, capacity) fills in the rest."
             )
-        self.keys, self.values = Buffer(jnp.zeros(shape, dtype)), Buffer(jnp.zeros(shape, dtype))
+        zeros = jnp.zeros(shape, dtype)
+        self.keys, self.values = Buffer(zeros), Buffer(zeros)
         self.length = Buffer(np.int32(0))
 
     def reset(self) -> None:
@@ -93,7 +95,7 @@ def _written(store: jax.Array, new: jax.Array, start: jax.Array | int) -> jax.Ar
     _check_fits(store, new)
     # A write past the end is moved back over earlier tokens: NaN makes that show.
     new = jnp.where(start + new.shape[1] > store.shape[1], jnp.nan, new)
-    return jax.lax.dynamic_update_slice_in_dim(store.astype(new.dtype), new, start, 1)
+    return write_to_cache(store.astype(new.dtype), new, start)
 
 
 def _with_room(store: jax.Array, length: int, new: jax.Array) -> jax.Array:

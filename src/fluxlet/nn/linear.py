@@ -10,6 +10,7 @@ from fluxlet.core import as_array
 from fluxlet.nn._arguments import as_shape, check_last_axes, checked_activation, checked_features
 from fluxlet.nn._layer import Init, Weighted, activated
 from fluxlet.nn.init import glorot_uniform, ones
+from fluxlet.nn.quantized_weight import affine
 from fluxlet.ops.activations import Activation
 from fluxlet.ops.dense import dense
 from fluxlet.ops.dtypes import repeated_over
@@ -53,7 +54,7 @@ class Dense(Weighted):
     def __call__(self, x: Any) -> jax.Array:
         x = self._input(x)
         check_last_axes(x, self.weight.shape[:1])
-        return dense(x, self.weight, self.bias, self.activation)
+        return affine(x, self.weight, self.bias, self.activation)
 
 
 class Bilinear(Weighted):

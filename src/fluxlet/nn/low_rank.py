@@ -31,6 +31,7 @@ from fluxlet.nn._arguments import check_last_axes
 from fluxlet.nn._layer import activated
 from fluxlet.nn.dropout import Dropout
 from fluxlet.nn.linear import Dense
+from fluxlet.nn.quantized_weight import QuantizedWeight, affine
 from fluxlet.nn.weight_norm import WeightNorm
 from fluxlet.ops.dense import dense
 from fluxlet.ops.dropout import checked_probability
@@ -82,7 +83,8 @@ class AdaptedDense(Dense):
     def __call__(self, x: ArrayLike) -> jax.Array:
         x = self._input(x)
         check_last_axes(x, self.weight.shape[:1])
-        return activated(dense(x, self.weight, self.bias) + self.lora(x), None, self.activation)
+        y = affine(x, self.weight, self.bias, None)
+        return activated(y + self.lora(x), None, self.activation)
 
     def _describe(self) -> str:
         plain = str(super()._describe()).replace(AdaptedDense.__name__, Dense.__name__, 1)
@@ -118,7 +120,7 @@ def lora(
     rank, dropout = checked_count(rank, "rank", least=1), checked_probability(dropout, "dropout")
     scale = 1.0 if alpha is None else _checked_alpha(alpha) / rank
     check_sized(walk(model))
-    heads, new = _heads_and_new_parts(model)
+    heads, new = heads_and_new_parts(model)
     layers = _chosen_layers(model, where, spared=[heads, new])
     adapters = [Adapter(layer.weight, rank, scale, dropout) for layer in layers]
     earlier = [layer.lora for layer in _adapted(model)]
@@ -135,7 +137,8 @@ def lora(
 def merge_lora(model: TreeT) -> TreeT:
     """A copy of `model` with each adapter added into its weight, and plain `Dense` layers.
 
-    An adapted weight that was tied becomes the layer's own. What was frozen stays so.
+    An adapted weight that was tied becomes the layer's own. What was frozen stays so. A quantized
+    one becomes floats, since int8 would round a small change away.
 
     Examples:
         >>> nn.merge_lora(nn.lora(nn.Dense(4, 2)))
@@ -156,7 +159,7 @@ def _merge(layer: AdaptedDense) -> None:
     change, weight = vars(layer).pop("lora").change(), layer.weight
     total = (as_array(weight, change.dtype) + change).astype(weight.dtype)
     # Sums that queued up would each hold their terms.
-    layer.weight = copy_with(weight.base, jax.block_until_ready(total))
+    layer.weight = _in_place_of(weight, jax.block_until_ready(total))
     layer.__class__ = Dense  # type: ignore[assignment]
 
 
@@ -164,17 +167,24 @@ def _merge_normalised(norm: WeightNorm) -> None:
     """The adapter acts after the normalisation, so the sum needs a gain of its own."""
     layer, gain = norm.layer, norm.gain
     if norm.name == "weight":
-        layer.weight = copy_with(layer.weight.base, norm._weight())
+        layer.weight = _in_place_of(layer.weight, norm._weight())
         _merge(layer)
         norm._measure()
         norm.gain = copy_with(gain, norm.gain.value)
+
+
+def _in_place_of(weight: Param | QuantizedWeight, array: jax.Array) -> Param:
+    if isinstance(weight, QuantizedWeight):
+        return Param(array).freeze()
+    return copy_with(weight.base, array)
 
 
 def _adapted(model: Tree) -> list[AdaptedDense]:
     return [layer for layer in modules(model).values() if isinstance(layer, AdaptedDense)]
 
 
-def _heads_and_new_parts(model: Tree) -> tuple[list[Tree], list[Tree]]:
+def heads_and_new_parts(model: Tree) -> tuple[list[Tree], list[Tree]]:
+    """The heads of the pretrained models in `model`, and their layers that were made afresh."""
     heads: list[Tree] = []
     new: list[Tree] = []
     for layer in modules(model).values():

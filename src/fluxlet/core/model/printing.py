@@ -16,7 +16,7 @@ _INDENT = "  "
 _DEEPEST = 50
 _WIDEST_ALIGNED = 70
 _LONGEST_VALUE = 80
-_KINDS = ("parameter", "frozen", "non-trainable")
+_KINDS = ("parameter", "frozen", "int8", "non-trainable")
 
 
 class Printed:
@@ -102,6 +102,11 @@ def totals_text(tree: Tree) -> str:
     return _Printer(tree).totals(tree)
 
 
+def printed_size(params: Iterable[Param]) -> int:
+    """How many numbers they hold, without a quantized weight's scales."""
+    return sum(param.size for param in params if getattr(param, "printed_as", True))
+
+
 class _Printer:
     def __init__(self, tree: Tree) -> None:
         found = (visit.node for visit in walk(tree, splitter=split_trainable))
@@ -167,7 +172,8 @@ class _Printer:
     def _remark(self, node: Tree, held: Iterable[Handle]) -> str:
         sizes: Counter[str] = Counter()
         for handle in filter(holds_numbers, held):
-            sizes["tied" if handle in self.counted else self._kind(handle)] += handle.size
+            if kind := self._kind(handle):
+                sizes["tied" if handle in self.counted else kind] += handle.size
             self.counted.add(handle)
         words = [
             _count(sizes[kind], kind) if kind == "parameter" else f"{sizes[kind]:,} {kind}"
@@ -178,7 +184,10 @@ class _Printer:
             words.append(mode)
         return ", ".join(words)
 
-    def _kind(self, handle: Handle) -> str:
+    def _kind(self, handle: Handle) -> str | None:
+        """None for a quantized weight's scales, which count only towards the bytes."""
+        if hasattr(handle, "printed_as"):
+            return handle.printed_as
         if isinstance(handle, Param) and handle in self.trainable:
             if handle.frozen:
                 return "frozen"

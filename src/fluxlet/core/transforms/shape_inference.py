@@ -21,7 +21,7 @@ from fluxlet.core.model.module import (
     size_from,
     unsized_error,
 )
-from fluxlet.core.model.printing import layer_title, totals_text
+from fluxlet.core.model.printing import layer_title, printed_size, totals_text
 from fluxlet.core.tracing.packing import pack
 from fluxlet.core.tracing.staging import stage
 from fluxlet.core.types import Function, Shape
@@ -74,7 +74,7 @@ def summary(model: Tree, *shapes: Sequence[int], dtype: DTypeLike | None = None)
     for layer, shape in follower.returns:
         own = [h for h in handles(layer) if isinstance(h, Param) and h not in counted]
         counted.update(own)
-        count = f"{sum(param.size for param in own):,}" if own else ""
+        count = f"{printed_size(own):,}" if own else ""
         rows.append((paths.get(id(layer), ""), layer_title(layer), str(shape), count))
     table = [("Path", "Layer", "Output", "Parameters"), *rows]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
