@@ -10,6 +10,11 @@ def unwrapped(tree: TreeT) -> TreeT:
     return map_leaves(_bare, walk(tree, _is_wrapper))
 
 
+def inner(layer: Tree) -> Tree:
+    """`layer` without its own wrappers. Those of its parts stay, so nothing is copied."""
+    return inner(layer.function) if _is_wrapper(layer) else layer
+
+
 def _bare(visit: Visit) -> Tree:
     if _is_wrapper(node := visit.node):
         return unwrapped(node.function)

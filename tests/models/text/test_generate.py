@@ -9,7 +9,8 @@ import pytest
 
 import fluxlet as fl
 from fluxlet import nn
-from fluxlet.models.text import decoding
+from fluxlet.models.text import decoding, spare_caches
+from fluxlet.models.text.sampling import Plans, Rules
 from tests.models.comparison import greedy_alone
 from tests.models.folders import edit_config, save_gpt2, save_llama
 
@@ -204,10 +205,50 @@ def test_other_batches_lengths_and_options_compile_nothing_more():
 def test_a_step_writes_into_its_caches_without_copying_them():
     own, capacity = Own(), 4096
     ids, slot, starts = np.zeros((1, 1), np.int32), np.array(0, np.int32), np.zeros(1, np.int32)
-    step = decoding.feed.lower(own, own.new_caches(1, capacity), ids, slot, starts, capacity)
-    memory, keys = step.compile().memory_analysis(), capacity * 8 * 4
-    assert memory.alias_size_in_bytes >= 2 * keys
-    assert memory.temp_size_in_bytes < keys
+    state = decoding._State(np.zeros((1, capacity), np.int32), slot, np.ones(1, bool))
+    caches, (plan, _) = own.new_caches(1, capacity), Plans(Rules(), 40).at(1, 1)
+    for step in (
+        decoding.feed.lower(own, caches, ids, slot, starts, capacity),
+        decoding.advance.lower(own, caches, state, slot, starts, plan),
+    ):
+        memory, keys = step.compile().memory_analysis(), capacity * 8 * 4
+        assert memory.alias_size_in_bytes >= 2 * keys
+        assert memory.temp_size_in_bytes < keys
+
+
+def test_the_tokens_do_not_depend_on_how_many_are_computed_at_a_time():
+    own, replies = Own(), []
+    own.generation_config = {"min_new_tokens": 11}
+    for on_token in (None, lambda *_: None):
+        fl.seed(1)
+        options = {"temperature": 2, "repetition_penalty": 2, "end_tokens": range(8)}
+        replies.append(fl.generate(own, PROMPTS, 60, on_token=on_token, **options))
+    assert replies[0] == replies[1]
+    assert all(11 < len(row) < 60 and row[-1] < 8 <= min(row[:-1]) for row in replies[0])
+    assert len(set(replies[0][0])) > 6
+
+
+def test_a_call_from_within_another_has_caches_of_its_own():
+    own, inner = Own(), []
+    expected = fl.generate(own, PROMPTS, 4)
+
+    def interrupt(row, token):
+        inner.append(fl.generate(own, PROMPTS[::-1], 4))
+
+    assert fl.generate(own, PROMPTS, 4, on_token=interrupt) == expected
+    assert inner == [expected[::-1]] * 12
+    kept = [cache.keys._stored() for spares in spare_caches._spares for cache in spares]
+    assert kept
+    assert not any(isinstance(array, jax.Array) for array in kept)
+
+
+def test_logits_that_fail_at_a_later_token_raise():
+    own = Own()
+    sound = own.next_logits
+    own.next_logits = lambda *a: sound(*a) / (a[-1][:, -1:] != 3)
+    assert len(fl.generate(own, [[1]], 3)[0]) == 3
+    with pytest.raises(ValueError, match="not finite"):
+        fl.generate(own, [[1]], 9)
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,10 @@
 """Running a decoder with key-value caches over one batch of prompts.
 
-Two programs run the model: one for the prompts and one for each new token. Lengths are rounded up,
-so that other prompts reuse them. Padding goes on the left, so every row writes the same slot.
+Two programs run the model: one for the prompts and a loop over the new tokens. Lengths are rounded
+up, so that other prompts reuse them. Padding goes on the left, so every row writes the same slot.
 """
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,12 +13,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlet.core import Jit
-from fluxlet.models.text.sampling import NO_TOKEN, Rules
+from fluxlet.models.text.device_loop import while_loop
+from fluxlet.models.text.sampling import NO_TOKEN, Plan, Plans, Rules
+from fluxlet.models.text.spare_caches import in_spare_caches
 from fluxlet.tree import Tree
 
 SHORTEST_PROMPT = 16
 _LONGEST_PIECE = 128  # Longer prompts go in pieces, which bounds the padding and the masks' size.
 _SMALLEST_CACHE = 256
+# Starting a program costs as much as a token of a small model, but Ctrl-C waits for its end.
+_FIRST_RUN, _SECONDS_OF_A_RUN = 8, 0.5
 
 
 class Start(NamedTuple):
@@ -28,45 +33,88 @@ class Start(NamedTuple):
 
 
 class Rows:
-    """A batch's tokens so far, and the model's caches, with room for `room` more in each row."""
+    """A batch's tokens so far, with room for `room` more in each row."""
 
     def __init__(self, model: Any, start: Start, room: int) -> None:
         lengths = np.array([len(prompt) for prompt in start.prompts], np.int32)
         check_fits(model, longest := int(lengths.max()), room)
         self._piece = min(rounded(longest, SHORTEST_PROMPT), _LONGEST_PIECE)
-        self._fed, self._end = 0, longest + -longest % self._piece
+        self._model, self._end = model, longest + -longest % self._piece
         self._starts, capacity = self._end - lengths, rounded(self._end + room, _SMALLEST_CACHE)
-        self._model, self._caches = model, start.new_caches(len(lengths), capacity)
         # Each row is padded with its own tokens, so a repetition penalty needs no mask.
         widths = [(first, capacity - self._end) for first in self._starts]
         self.ids = np.stack(
             [np.pad(row, width, "edge") for row, width in zip(start.prompts, widths, strict=True)]
         )
 
+    def read_prompts(self, caches: Tree) -> jax.Array:
+        """The logits that follow them."""
+        for first in range(0, self._end, self._piece):
+            ids, slot = self.ids[:, first : first + self._piece].copy(), np.array(first, np.int32)
+            logits = feed(self._model, caches, ids, slot, self._starts, self.ids.shape[1])
+        return logits
+
     def append(self, tokens: np.ndarray) -> None:
         self.ids[:, self._end] = tokens
-        self._end, self._piece = self._end + 1, 1
+        self._end += 1
 
-    def next_logits(self) -> jax.Array:
-        for first in range(self._fed, self._end, self._piece):
-            ids, slot = self.ids[:, first : first + self._piece].copy(), np.array(first, np.int32)
-            logits = feed(self._model, self._caches, ids, slot, self._starts, self.ids.shape[1])
-        self._fed = self._end
-        return logits
+    def extend(self, caches: Tree, count: int, running: np.ndarray, plan: Plan) -> np.ndarray:
+        """Up to `count` more tokens for each row, `(steps, N)`; fewer if no row is left running."""
+        last = self._end - 1
+        state = _State(self.ids, np.array(last, np.int32), running)
+        stop = np.array(last + count, np.int32)
+        state = advance(self._model, caches, state, stop, self._starts, plan)
+        self.ids, self._end = np.array(state.ids), int(state.slot) + 1
+        return self.ids[:, last + 1 : self._end].T
 
 
 def steps(
-    model: Any, start: Start, wanted: int, count: int, rules: Rules
+    model: Any, start: Start, wanted: int, count: int, rules: Rules, *, one_by_one: bool
 ) -> Iterator[list[tuple[int, int]]]:
-    """Up to `count` times, `(row, token)` for the first `wanted` rows, until each ends."""
-    rows, running = Rows(model, start, count), list(range(wanted))
-    for step in range(count):
-        tokens = rules.choose(rows.next_logits(), rows.ids, step)
-        check_chosen(tokens[running])
-        yield [(row, int(tokens[row])) for row in running]
-        if not (running := [row for row in running if tokens[row] not in rules.end_tokens]):
-            return
-        rows.append(np.maximum(tokens, 0))
+    """Up to `count` times, `(row, token)` for the first `wanted` rows, until each ends.
+
+    Unless they are wanted `one_by_one`, several steps are computed at a time.
+    """
+    rows, running = Rows(model, start, count), np.arange(len(start.prompts)) < wanted
+    with in_spare_caches(start.new_caches(*rows.ids.shape)) as caches:
+        logits = rows.read_prompts(caches)
+        rows.append(first := rules.choose(logits, rows.ids, 0))
+        plans, run, done, size = Plans(rules, logits.shape[-1]), first[None], 0, _FIRST_RUN
+        while True:
+            for tokens in run:
+                check_chosen(tokens[running])
+                yield [(int(row), int(tokens[row])) for row in np.flatnonzero(running)]
+                running &= ~np.isin(tokens, rules.end_tokens)
+            if (done := done + len(run)) == count or not running.any():
+                return
+            plan, size = plans.at(done, 1 if one_by_one else min(size, count - done))
+            began = time.perf_counter()
+            run = rows.extend(caches, size, running, plan)
+            size = int(len(run) * _SECONDS_OF_A_RUN / max(time.perf_counter() - began, 1e-6)) + 1
+
+
+class _State(NamedTuple):
+    """`slot` is that of the last token chosen, which the model has yet to read."""
+
+    ids: Any
+    slot: Any
+    running: Any
+
+
+def _advance(
+    model: Any, caches: Tree, state: _State, stop: jax.Array, starts: jax.Array, plan: Plan
+) -> _State:
+    """Chooses the tokens up to the slot `stop`, or until each row has ended or failed."""
+
+    def step(state: _State) -> _State:
+        history, slot = jnp.maximum(state.ids, 0), state.slot
+        last = jax.lax.dynamic_slice_in_dim(history, slot, 1, 1)
+        logits = _feed(model, caches, last, slot, starts, history.shape[1])
+        tokens = plan.choose(logits, history, slot).astype(history.dtype)
+        ids = jax.lax.dynamic_update_slice_in_dim(state.ids, tokens[:, None], slot + 1, 1)
+        return _State(ids, slot + 1, state.running & (tokens != NO_TOKEN) & ~plan.ends[tokens])
+
+    return while_loop(lambda state: (state.slot < stop) & state.running.any(), step, state)
 
 
 def _feed(
@@ -86,6 +134,7 @@ def _feed(
 
 
 feed = Jit(_feed, name="fl.generate", warn_after=None)
+advance = Jit(_advance, name="fl.generate", warn_after=None)
 
 
 def rounded(length: int, least: int) -> int:

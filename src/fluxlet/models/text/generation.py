@@ -74,7 +74,8 @@ def replies(
     results: list[list[int]] = [[] for _ in inputs]
     for first in range(0, len(inputs) if count else 0, _LARGEST_BATCH):
         batch = inputs[first : first + _LARGEST_BATCH]
-        steps = decoding.steps(model, _begun(model, batch), len(batch), count, rules)
+        start, streams = _begun(model, batch), on_token is not None
+        steps = decoding.steps(model, start, len(batch), count, rules, one_by_one=streams)
         for row, token in itertools.chain.from_iterable(steps):
             results[first + row].append(token)
             if on_token:

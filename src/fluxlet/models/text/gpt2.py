@@ -20,7 +20,7 @@ from fluxlet.models.text import generation
 from fluxlet.models.text.decoder import Caches, Decoder, decoder_head
 from fluxlet.models.text.generation_settings import check_is_implemented, fixed_rules
 from fluxlet.models.text.padding import checked_batch, positions_of
-from fluxlet.models.wrappers import unwrapped
+from fluxlet.models.wrappers import inner
 
 _INIT = nn.init.normal(std=0.02)
 _ALIASES = {
@@ -185,7 +185,7 @@ class GPT2(Decoder):
         return self.ln_f(x)
 
     def _attentions(self) -> list[nn.MultiHeadAttention]:
-        return [block.attn for block in unwrapped(self.h)]
+        return [inner(inner(block).attn) for block in self.h]
 
     def _embedding(self) -> nn.Embedding:
         return self.wte

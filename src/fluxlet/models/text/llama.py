@@ -10,7 +10,7 @@ from fluxlet.models.config import Config
 from fluxlet.models.pretrained import Head, HeadKind, blank, blank_embedding
 from fluxlet.models.text.decoder import Caches, Decoder, decoder_head
 from fluxlet.models.text.rotary import rotary_of
-from fluxlet.models.wrappers import unwrapped
+from fluxlet.models.wrappers import inner
 
 
 def _classes(family: str) -> dict[HeadKind, str]:
@@ -123,7 +123,7 @@ class Llama(Decoder):
         return self.norm(x)
 
     def _attentions(self) -> list[nn.MultiHeadAttention]:
-        return [layer.attention for layer in unwrapped(self.layers)]
+        return [inner(inner(layer).attention) for layer in self.layers]
 
     def _embedding(self) -> nn.Embedding:
         return self.embed

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlet.core import next_key
+from fluxlet.core.arrays import from_host
 
 NO_TOKEN = -1
 """What is chosen from logits that are not finite."""
@@ -75,6 +76,42 @@ class Rules:
         limits = self.top_k, None if self.top_p == 1 else self.top_p, self.min_p
         top_k, top_p, min_p = (None if x is None else np.float32(x) for x in limits)
         return _Draw(next_key(), np.float32(self.temperature), top_k, top_p, min_p)
+
+
+class Plan(NamedTuple):
+    """`Rules` as arrays, for a loop on the device. `banned` and `ends` are masks of the tokens."""
+
+    penalty: np.ndarray | None
+    banned: jax.Array | None
+    ends: jax.Array
+    draw: _Draw | None
+
+    def choose(self, logits: jax.Array, history: jax.Array, slot: jax.Array) -> jax.Array:
+        draw = self.draw and self.draw._replace(key=jax.random.fold_in(self.draw.key, slot))
+        penalty = None if self.penalty is None else (history, self.penalty)
+        return _choose(logits, penalty, self.banned, draw)
+
+
+class Plans:
+    """The plans for one batch's tokens after the first. They share a random key."""
+
+    def __init__(self, rules: Rules, vocab: int) -> None:
+        def mask(tokens: tuple[int, ...]) -> jax.Array:
+            return from_host(np.isin(np.arange(vocab), tokens))
+
+        self._least = rules.min_new_tokens
+        penalty = np.array(rules.repetition_penalty, np.float32)
+        banned = mask(rules.suppressed) if rules.suppressed or self._least else None
+        self._plan = Plan(
+            None if penalty == 1 else penalty, banned, mask(rules.end_tokens), rules._draw()
+        )
+        self._early = mask(rules.suppressed + rules.end_tokens) if self._least else None
+
+    def at(self, step: int, count: int) -> tuple[Plan, int]:
+        """The plan after `step` new tokens, and for how many of the next `count` it holds."""
+        if step >= self._least:
+            return self._plan, count
+        return self._plan._replace(banned=self._early), min(count, self._least - step)
 
 
 @jax.jit

@@ -183,7 +183,7 @@ class Whisper(EncoderDecoder):
         """For each row, the likeliest language's token after the start token."""
         known = whisper_prompt.languages(self._generation_config()).values()
         rows, rules = Rows(self, start, 1), Rules(suppressed=tuple(set(range(vocab)) - set(known)))
-        tokens = rules.choose(rows.next_logits(), rows.ids, 0)
+        tokens = rules.choose(rows.read_prompts(start.new_caches(*rows.ids.shape)), rows.ids, 0)
         check_chosen(tokens)
         return tokens.tolist()
 
