@@ -81,7 +81,7 @@ def first_step_seconds(name: str, contender: Contender) -> float:
 
 
 def peers(names: Iterable[str]) -> list[str]:
-    return [name for name in names if name not in (OURS, OTHER, OURS_IN_FLOAT32)]
+    return [name for name in names if name != OTHER and not name.startswith(OURS)]
 
 
 def lead(results: Mapping[str, Mapping[str, Any]]) -> tuple[str, float]:
