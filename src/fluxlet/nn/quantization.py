@@ -9,13 +9,14 @@ import numpy as np
 from fluxlet._jax_internals import Tracer
 from fluxlet.core import Handle, Param, Transposed
 from fluxlet.core.arrays import from_host, placement
+from fluxlet.core.handles.fixed import Codes, Fixed
 from fluxlet.core.handles.handle import copy_with, handles
 from fluxlet.core.model.fmap import current_values, map_leaves
 from fluxlet.core.model.paths import check_sized
 from fluxlet.nn.embedding import Embedding
 from fluxlet.nn.linear import Dense
 from fluxlet.nn.low_rank import heads_and_new_parts
-from fluxlet.nn.quantized_weight import Codes, Fixed, QuantizedWeight
+from fluxlet.nn.quantized_weight import QuantizedWeight
 from fluxlet.tree import Tree, TreeT, Visit, walk
 
 _LARGEST_CODE = 127

@@ -12,33 +12,11 @@ from fluxlet.core import Param, Transposed, as_array
 from fluxlet.core.arrays import type_text
 from fluxlet.core.handles.arithmetic import Arithmetic
 from fluxlet.core.model.printing import Printed
-from fluxlet.core.types import ArrayLike
 from fluxlet.ops.activations import FUSABLE, Activation
 from fluxlet.ops.dense import dense
 from fluxlet.ops.indexing import narrowed, take_rows
 from fluxlet.ops.kernels.quantized import dequantize, quantized_dense
 from fluxlet.tree.nodes import register
-
-
-class Fixed(Param):
-    """A part of a `QuantizedWeight`. It stays frozen, even under `fl.unfreeze`."""
-
-    __slots__ = ()
-    printed_as: str | None = None
-
-    def _set_up(self, array: ArrayLike) -> None:
-        super()._set_up(array)
-        self._frozen = True
-
-    def _set_frozen(self, frozen: bool) -> None:
-        pass
-
-
-class Codes(Fixed):
-    """The whole numbers, which a printed model counts."""
-
-    __slots__ = ()
-    printed_as = "int8"
 
 
 def _refused(action: str) -> Callable[..., NoReturn]:

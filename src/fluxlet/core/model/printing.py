@@ -38,7 +38,7 @@ class Printed:
         return None
 
     def _mode_text(self) -> str | None:
-        """The remark on a layer whose mode is pinned."""
+        """Hook: the remark on a layer whose mode is pinned."""
         raise NotImplementedError
 
 
