@@ -216,6 +216,15 @@ def test_a_step_writes_into_its_caches_without_copying_them():
         assert memory.temp_size_in_bytes < keys
 
 
+def test_the_loop_does_not_widen_a_half_precision_table():
+    own, slot = Own(), np.array(0, np.int32)
+    own.embed = nn.Embedding(8192, 8)
+    own, (plan, _) = fl.bf16(own), Plans(Rules(), 40).at(1, 1)
+    state = decoding._State(np.zeros((1, 16), np.int32), slot, np.ones(1, bool))
+    loop = decoding.advance.lower(own, own.new_caches(1, 16), state, slot, slot[None], plan)
+    assert loop.compile().memory_analysis().temp_size_in_bytes < own.embed.weight.nbytes
+
+
 def test_the_tokens_do_not_depend_on_how_many_are_computed_at_a_time():
     own, replies = Own(), []
     own.generation_config = {"min_new_tokens": 11}

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import jax
 
-from fluxlet.core.arrays import type_of
+from fluxlet.core.arrays import is_half, type_of
 from fluxlet.core.handles import frames
 from fluxlet.core.tracing.staging import stage
 
@@ -20,9 +20,12 @@ def while_loop(
     kinds = list(map(type_of, arrays))
     staged = stage(lambda xs: jax.tree.leaves(body(jax.tree.unflatten(structure, xs))), kinds)
     values = {cell: frames.read(cell) for cell in (*staged.reads, *staged.writes)}
+    tables = [cell for cell in staged.reads if is_half(values[cell]) and values[cell].ndim == 2]
 
     def step(carry: tuple[State, list[Any]]) -> tuple[State, list[Any]]:
-        now = values | dict(zip(staged.writes, carry[1], strict=True))
+        # Or XLA would widen all of a half-precision table before the loop, to look up a few rows.
+        tied, carry = jax.lax.optimization_barrier(([values[cell] for cell in tables], carry))
+        now = values | dict(zip([*tables, *staged.writes], [*tied, *carry[1]], strict=True))
         results, written = staged.pure(jax.tree.leaves(carry[0]), [now[c] for c in staged.reads])
         return jax.tree.unflatten(structure, staged.packing.unpack(results)), written
 

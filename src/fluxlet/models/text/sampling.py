@@ -122,13 +122,18 @@ def _choose(
     draw: _Draw | None,
 ) -> jax.Array:
     # Minus infinity is how a model rules a token out, so it is wrong only in a whole row.
-    is_sound = (logits < jnp.inf).all(-1)
+    is_sound = _peak(logits) < jnp.inf
     if penalty is not None:
         logits = _penalised(logits, *penalty)
     if banned is not None:
         logits = jnp.where(banned[None], -jnp.inf, logits)
     tokens = logits.argmax(-1) if draw is None else _drawn(logits, draw)
-    return jnp.where(is_sound & (logits > -jnp.inf).any(-1), tokens, NO_TOKEN)
+    return jnp.where(is_sound & (_peak(logits) > -jnp.inf), tokens, NO_TOKEN)
+
+
+def _peak(logits: jax.Array) -> jax.Array:
+    """Each row's largest, or its NaN. XLA shares the one pass with a greedy choice."""
+    return jnp.take_along_axis(logits, logits.argmax(-1, keepdims=True), -1)[:, 0]
 
 
 def _penalised(logits: jax.Array, history: jax.Array, penalty: jax.Array) -> jax.Array:
