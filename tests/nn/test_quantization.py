@@ -217,6 +217,12 @@ def test_a_trainer_may_shard_the_codes():
     assert_close(trainer.step(IDS), expected)
 
 
+@pytest.mark.parametrize(("precision", "tolerance"), [(None, 2e-5), ("bf16", 3e-2)])
+def test_inference_takes_a_quantized_model(precision, tolerance):
+    model = nn.quantize(Tied())
+    assert_close(fl.inference(model, precision=precision)(IDS), predict(model), tolerance)
+
+
 def test_a_weight_in_full_precision_is_left_alone():
     model = Tied()
     model.embed.weight.full_precision = True
