@@ -1,5 +1,4 @@
 // Depthwise convolution: the implicit product, with each lane reading its own channel.
-#include "conv/arguments.h"
 #include "conv/direct.h"
 #include "conv/patches.h"
 #include "gemm/result.h"
@@ -40,14 +39,6 @@ void for_each_part(const Sweep& sweep, const Box& box, Numbers source, Visit vis
   }
 }
 
-// `Operands`, with data of any type.
-struct AnyOperands {
-  Numbers source;
-  const float* filter;
-  Numbers target;
-  Epilogue epilogue;
-};
-
 // Rounds the sums of a few pixels at a time, while they are in the L1 cache.
 void multiply_and_round(Product<Table> p, Numbers target, Range channels) {
   constexpr int64_t kPixels = 24;
@@ -64,13 +55,12 @@ void multiply_and_round(Product<Table> p, Numbers target, Range channels) {
   }
 }
 
-void sweep_box(const Sweep& sweep, const Box& box, Range channels, const AnyOperands& operands) {
+void sweep_box(const Sweep& sweep, const Box& box, Range channels, const Operands& operands) {
   if (box.pixels() == 0) return;
   Scratch<int64_t> targets(box.pixels());
   target_pixels(sweep, box).list(targets);
   if (sweep.taps() == 0) {
-    static constexpr float kZeros[kChannels + 16] = {};
-    return Result{operands.target, 0, targets}.finish(kZeros, 0, {0, box.pixels()}, channels);
+    return clear_rows(operands.target + channels.begin, targets, box.pixels(), channels.size());
   }
   const int64_t step = round_up(channels.size(), kLanes);
   Scratch<> filter(sweep.taps() * step);
@@ -117,7 +107,9 @@ void sum_box(const Sweep& sweep, const Box& box, Range channels, Numbers x, Numb
   }
 }
 
-void sweep_phases(Team& team, const std::vector<Sweep>& phases, const AnyOperands& operands) {
+}  // namespace
+
+void sweep_depthwise(Team& team, const std::vector<Sweep>& phases, const Operands& operands) {
   const Sweep& largest = phases.front();
   const Pieces channels = Pieces::of_size(largest.groups, kChannels, 16);
   const Boxes boxes = boxes_for(largest, channels);
@@ -131,7 +123,8 @@ void sweep_phases(Team& team, const std::vector<Sweep>& phases, const AnyOperand
       });
 }
 
-void sum_filter_gradient(Team& team, const Convolution& conv, Numbers x, Numbers dy, float* dw) {
+void filter_gradient_depthwise(Team& team, const Convolution& conv, Numbers x, Numbers dy,
+                               float* dw) {
   const Sweep sweep = forward_sweep(conv);
   const Pieces channels = Pieces::of_size(conv.groups, kChannels, 16);
   const Boxes boxes = boxes_for(sweep, channels);
@@ -150,43 +143,6 @@ void sum_filter_gradient(Team& team, const Convolution& conv, Numbers x, Numbers
     }
   });
   sums.add_up(team);
-}
-
-template <class T>
-AnyOperands of_any_type(const OperandsOf<T>& operands) {
-  return {operands.source, operands.filter, operands.target, operands.epilogue};
-}
-
-const Convolution& depthwise(const Convolution& conv) {
-  require(conv.is_depthwise(), "each channel must be a group of its own");
-  return conv;
-}
-
-}  // namespace
-
-void sweep_depthwise(Team& team, const std::vector<Sweep>& phases, const Operands& operands) {
-  sweep_phases(team, phases, of_any_type(operands));
-}
-
-void filter_gradient_depthwise(Team& team, const Convolution& conv, const float* x, const float* dy,
-                               float* dw) {
-  sum_filter_gradient(team, conv, x, dy, dw);
-}
-
-// The kernels of conv/direct.cc for half precision. The filter and its gradient are float.
-FLUXLET_KERNEL(depthwise_conv_y, BFloat16, Float16) {
-  const auto [conv, operands] = read_forward<T>(call);
-  sweep_phases(call.team, {forward_sweep(depthwise(conv))}, of_any_type(operands));
-}
-
-FLUXLET_KERNEL(depthwise_conv_dx, BFloat16, Float16) {
-  const auto [conv, operands] = read_data_gradient<T>(call);
-  sweep_phases(call.team, backward_sweeps(depthwise(conv)), of_any_type(operands));
-}
-
-FLUXLET_KERNEL(depthwise_conv_dw, BFloat16, Float16) {
-  const auto [conv, x, dy, dw] = read_filter_gradient<T>(call);
-  sum_filter_gradient(call.team, depthwise(conv), x, dy, dw);
 }
 
 }  // namespace fluxlet

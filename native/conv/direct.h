@@ -7,12 +7,12 @@ namespace fluxlet {
 
 // An implicit matrix product, for any shape.
 void sweep_as_product(Team& team, const std::vector<Sweep>& phases, const Operands& operands);
-void filter_gradient_as_product(Team& team, const Convolution& conv, const float* x,
-                                const float* dy, float* dw);
+void filter_gradient_as_product(Team& team, const Convolution& conv, Numbers x, Numbers dy,
+                                float* dw);
 
 // With one channel in each group, the lanes of a vector run across groups.
 void sweep_depthwise(Team& team, const std::vector<Sweep>& phases, const Operands& operands);
-void filter_gradient_depthwise(Team& team, const Convolution& conv, const float* x, const float* dy,
+void filter_gradient_depthwise(Team& team, const Convolution& conv, Numbers x, Numbers dy,
                                float* dw);
 
 // With few input channels, the lanes also run across the taps of a row.
@@ -36,10 +36,12 @@ inline Range channels_of(const Sweep& sweep, Range groups, Range block) {
 }
 
 // For a phase of the stride that no tap reaches.
-inline void clear_rows(float* target, Table rows, int64_t count, int64_t columns) {
-  for (int64_t i = 0; i < count; ++i) {
-    for (int64_t j = 0; j < columns; j += kLanes) store(target + rows[i] + j, Vec{}, columns - j);
-  }
+inline void clear_rows(Numbers target, Table rows, int64_t count, int64_t columns) {
+  target.visit([&](auto* all) {
+    for (int64_t i = 0; i < count; ++i) {
+      for (int64_t j = 0; j < columns; j += kLanes) store(all + rows[i] + j, Vec{}, columns - j);
+    }
+  });
 }
 
 }  // namespace fluxlet

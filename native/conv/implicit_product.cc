@@ -1,6 +1,7 @@
 // Convolution as a matrix product whose left operand is read through tables.
 #include "conv/direct.h"
 #include "conv/patches.h"
+#include "gemm/result.h"
 #include "parallel/partial_sums.h"
 
 namespace fluxlet {
@@ -10,6 +11,8 @@ namespace {
 constexpr int64_t kDepth = 512, kInputFloats = 96 * 1024, kOutputFloats = 128 * 1024;
 // Packing the filter costs a few percent of using it on this many pixels.
 constexpr int64_t kManyPixels = 512, kFewPixels = 96;
+// Half-precision results are rounded this many columns at a time, which is whole cache lines.
+constexpr int64_t kRounded = 64, kRoundedPanels = kRounded / kPanel;
 
 void sweep_box(const Sweep& sweep, const Box& box, Range groups, Range columns,
                const Operands& operands) {
@@ -19,16 +22,27 @@ void sweep_box(const Sweep& sweep, const Box& box, Range groups, Range columns,
   target_pixels(sweep, box).list(targets);
   if (sweep.taps() == 0) {
     for (int64_t group = groups.begin; group < groups.end; ++group) {
-      float* corner = operands.target + group * sweep.columns + columns.begin;
-      clear_rows(corner, targets, pixels, columns.size());
+      clear_rows(operands.target + (group * sweep.columns + columns.begin), targets, pixels,
+                 columns.size());
     }
     return;
   }
   const Pieces blocks = channel_blocks(sweep, kDepth);
   const Pieces panels = Pieces::of_size(columns.size(), kPanel, kLanes);
   Scratch<> packed(sweep.taps() * blocks.largest() * round_up(panels.largest(), kLanes));
+
+  // A half-precision target's sums add up in scratch memory. With one block they need not wait
+  // there for another, so every run of columns uses the same.
+  float* const floats = operands.target.as<float>();
+  const bool waits = blocks.count() > 1;
+  const int64_t width = waits ? groups.size() * columns.size() : std::min(columns.size(), kRounded);
+  Scratch<> sums(floats ? 0 : pixels * width);
+  Scratch<int64_t> sum_rows(floats ? 0 : pixels);
+  if (!floats) Lattice{0, {1, 1, 1, pixels}, {0, 0, 0, width}}.list(sum_rows);
+
   for (int64_t b = 0; b < blocks.count(); ++b) {
     const Range block = blocks[b];
+    const bool last = b + 1 == blocks.count();
     const Patches patches(sweep, box, operands.source, channels_of(sweep, groups, block),
                           block.size());
     for (int64_t group = groups.begin; group < groups.end; ++group) {
@@ -36,12 +50,19 @@ void sweep_box(const Sweep& sweep, const Box& box, Range groups, Range columns,
         const Range panel = panels[p] + columns.begin;
         const int64_t step = round_up(panel.size(), kLanes);
         const int64_t channel = group * sweep.columns + panel.begin;
+        const int64_t run = panels[p - p % kRoundedPanels].begin, within = panels[p].begin - run;
+        float* const run_sums = sums + (waits ? (group - groups.begin) * columns.size() + run : 0);
         pack_filter(sweep, operands.filter, group, block, panel, packed, step);
-        multiply(Product<Table>{
-            pixels, sweep.taps() * block.size(), panel.size(),
-            patches.data() + (group - groups.begin) * sweep.depth, patches.pixels(), patches.taps(),
-            packed, step, operands.target + channel, targets, b > 0,
-            b + 1 == blocks.count() ? operands.epilogue.from_column(channel) : Epilogue{}});
+        multiply(Product<Table>{pixels, sweep.taps() * block.size(), panel.size(),
+                                patches.data() + (group - groups.begin) * sweep.depth,
+                                patches.pixels(), patches.taps(), packed, step,
+                                floats ? floats + channel : run_sums + within,
+                                floats ? targets : sum_rows, b > 0,
+                                last ? operands.epilogue.from_column(channel) : Epilogue{}});
+        if (!floats && last && ((p + 1) % kRoundedPanels == 0 || p + 1 == panels.count())) {
+          Result{operands.target, 0, targets}.finish(run_sums, width, {0, pixels},
+                                                     {channel - within, channel + panel.size()});
+        }
       }
     }
   }
@@ -49,28 +70,30 @@ void sweep_box(const Sweep& sweep, const Box& box, Range groups, Range columns,
 
 // Adds one box's share to the gradient of `block` and `columns` in each of `groups`.
 void sum_box(const Sweep& sweep, const Box& box, Range groups, Range block, Range columns,
-             const float* x, const float* dy, float* dw, Table rows, bool accumulate) {
+             Numbers x, Numbers dy, float* dw, Table rows, bool accumulate) {
   const bool far_apart = sweep.source_channels() * sweep.axes[2].source.step % 256 == 0;
   const Patches patches(sweep, box, x, channels_of(sweep, groups, block), block.size(), far_apart);
   const int64_t pixels = box.pixels(), channels = sweep.target_channels();
-  const bool is_packed = channels <= kPanel && sweep.columns % kLanes == 0;
+  const bool is_packed = dy.as<float>() && channels <= kPanel && sweep.columns % kLanes == 0;
   const int64_t step = is_packed ? channels : std::min(round_up(columns.size(), kLanes), kPanel);
   Scratch<> packed(is_packed ? 0
                              : pixels * std::min(round_up(columns.size(), step), kPackedColumns));
-  dy += target_pixels(sweep, box).first;
+  dy = dy + target_pixels(sweep, box).first;
   for (int64_t group = groups.begin; group < groups.end; ++group) {
     const Range all = columns + group * sweep.columns;
     for (int64_t j = all.begin; j < all.end; j += kPanel) {
       const int64_t within = (j - all.begin) % kPackedColumns;
       if (!is_packed && step < kPanel) {
-        pack(dy + j, channels, pixels, all.size(), packed, step);
+        dy.visit([&](auto* from) { pack(from + j, channels, pixels, all.size(), packed, step); });
       } else if (!is_packed && within == 0) {
-        pack_strips<kPanel>(dy, channels, {0, pixels}, {j, std::min(j + kPackedColumns, all.end)},
-                            packed);
+        const Range some = {j, std::min(j + kPackedColumns, all.end)};
+        dy.visit(
+            [&](auto* from) { pack_strips<kPanel>(from, channels, {0, pixels}, some, packed); });
       }
       multiply(Product<Table>{sweep.taps() * block.size(), pixels, std::min(kPanel, all.end - j),
                               patches.data() + (group - groups.begin) * sweep.depth, patches.taps(),
-                              patches.pixels(), is_packed ? dy + j : packed + within * pixels, step,
+                              patches.pixels(),
+                              is_packed ? dy.as<float>() + j : packed + within * pixels, step,
                               dw + j, rows, accumulate});
     }
   }
@@ -107,8 +130,8 @@ void sweep_as_product(Team& team, const std::vector<Sweep>& phases, const Operan
   });
 }
 
-void filter_gradient_as_product(Team& team, const Convolution& conv, const float* x,
-                                const float* dy, float* dw) {
+void filter_gradient_as_product(Team& team, const Convolution& conv, Numbers x, Numbers dy,
+                                float* dw) {
   const Sweep sweep = forward_sweep(conv);
   const Pieces bundles = bundles_of_groups(sweep), blocks = channel_blocks(sweep, kDepth);
   const Pieces columns = Pieces::of_size(sweep.columns, 256, kLanes);

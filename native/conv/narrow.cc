@@ -20,7 +20,8 @@ int64_t image_floats(const Convolution& conv) {
   return volume(conv.axes, &Axis::input) * conv.in_channels;
 }
 
-void add_overlaps(const SweepAxis& phase, int64_t channels, const float* apart, float* row) {
+template <class T>
+void add_overlaps(const SweepAxis& phase, int64_t channels, const float* apart, T* row) {
   for (int64_t i = 0; i < phase.count; ++i) {
     Vec sum{};
     for (int64_t tap = 0; tap < phase.taps; ++tap) {
@@ -52,19 +53,21 @@ void data_gradient_narrow(Team& team, const Convolution& conv, const Operands& o
   Scratch<> apart(chunks.largest() * image_floats(wide));
   for (int64_t chunk = 0; chunk < chunks.count(); ++chunk) {
     const Range images = chunks[chunk];
-    const float* dy =
+    const Numbers dy =
         operands.source + images.begin * volume(conv.axes, &Axis::output) * conv.out_channels;
-    float* dx = operands.target + images.begin * image_floats(conv);
+    const Numbers dx = operands.target + images.begin * image_floats(conv);
     wide.batch = images.size();
-    sweep_as_product(team, backward_sweeps(wide), {dy, operands.filter, apart});
+    sweep_as_product(team, backward_sweeps(wide), {dy, operands.filter, apart.data()});
 
     const int64_t rows = images.size() * conv.axes[0].input * conv.axes[1].input;
     const Pieces pieces(rows, 4 * team.threads());
     share(team, 4 * rows * width.output * width.kernel, pieces.count(), [&](int64_t item) {
       for (int64_t row = pieces[item].begin, end = pieces[item].end; row < end; ++row) {
         for (const SweepAxis& phase : phases) {
-          add_overlaps(phase, conv.in_channels, apart + row * width.output * wide.in_channels,
-                       dx + row * width.input * conv.in_channels);
+          dx.visit([&](auto* all) {
+            add_overlaps(phase, conv.in_channels, apart + row * width.output * wide.in_channels,
+                         all + row * width.input * conv.in_channels);
+          });
         }
       }
     });

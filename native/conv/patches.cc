@@ -17,10 +17,12 @@ FLUXLET_INLINE void copy_vectors(const T* from, int64_t count, float* to) {
 
 }  // namespace
 
-Patches::Plan Patches::plan(const Sweep& sweep, const Box& box, int64_t channels, bool copy) {
-  Plan plan{!copy, channels, 0, {}};
+Patches::Plan Patches::plan(const Sweep& sweep, const Box& box, int64_t channels, bool copy,
+                            bool widen) {
+  Plan plan{!copy && !widen, channels, 0, {}};
   // Pixels that lie a power of two apart would compete for a few sets of the cache.
-  if (copy) plan.pitch = round_up(channels, kLanes) + (channels % 128 ? 0 : 16);
+  if (copy || (widen && channels % kLanes == 0))
+    plan.pitch = round_up(channels, kLanes) + (channels % 128 ? 0 : 16);
   plan.floats = box.ranges[0].size() * plan.pitch;
   for (int i = 0; i < 3; ++i) {
     const SweepAxis& axis = sweep.axes[i];
@@ -39,7 +41,7 @@ Patches::Plan Patches::plan(const Sweep& sweep, const Box& box, int64_t channels
 
 Patches::Patches(const Sweep& sweep, const Box& box, Numbers source, Range channels, int64_t depth,
                  bool copy)
-    : plan_(plan(sweep, box, channels.size(), copy || !source.as<float>())),
+    : plan_(plan(sweep, box, channels.size(), copy, !source.as<float>())),
       copy_(plan_.in_place ? 0 : plan_.floats + kLanes),
       pixels_(box.pixels()),
       taps_(sweep.taps() * depth),

@@ -38,7 +38,7 @@ class Patches {
     std::array<Strip, 3> strips;
   };
 
-  static Plan plan(const Sweep& sweep, const Box& box, int64_t channels, bool copy);
+  static Plan plan(const Sweep& sweep, const Box& box, int64_t channels, bool copy, bool widen);
   template <class T>
   void fill(const Sweep& sweep, Range images, const T* source, int64_t channels);
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "gemm/product.h"
+#include "simd/half.h"
 #include "simd/lookahead.h"
 #include "window.h"
 
@@ -66,14 +67,23 @@ struct Sweep {
   }
 };
 
+// The data may have any floating type.
+struct Operands {
+  Numbers source;
+  const float* filter;
+  Numbers target;
+  Epilogue epilogue = {};
+};
+
 template <class T, class Weight = float>
 struct OperandsOf {
   const T* source;
   const Weight* filter;
   T* target;
   Epilogue epilogue = {};
+
+  operator Operands() const { return {source, filter, target, epilogue}; }
 };
-using Operands = OperandsOf<float>;
 
 Sweep forward_sweep(const Convolution& conv);
 

@@ -19,10 +19,9 @@ constexpr int64_t kSmallFilter = 64 * 64 * kRoom;
 // y or dx. A panel is some columns of one group; a step is some channels of one tap in depth.
 class TileSweep {
  public:
-  template <class T>
-  TileSweep(const Sweep& sweep, const OperandsOf<T>& operands)
+  TileSweep(const Sweep& sweep, const Operands& operands)
       : sweep_(sweep),
-        operands_{operands.source, operands.filter, operands.target, operands.epilogue},
+        operands_(operands),
         columns_(Pieces::of_size(sweep.columns, kColumns, kLanes)),
         keeps_filter_(sweep.axes[0].taps * sweep.depth * round_up(columns_.largest(), kLanes) <=
                           kSmallFilter &&
@@ -99,12 +98,7 @@ class TileSweep {
   }
 
   const Sweep sweep_;
-  const struct {
-    Numbers source;
-    const float* filter;
-    Numbers target;
-    Epilogue epilogue;
-  } operands_;
+  const Operands operands_;
   const Pieces columns_;
   const bool keeps_filter_;
   const Pieces channels_, blocks_;

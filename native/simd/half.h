@@ -28,6 +28,7 @@ constexpr ElementType element_type(const Half<kType>*) {
 }
 
 using HalfBits = uint16_t __attribute__((vector_size(sizeof(Vec) / 2)));
+using Quadwords = uint64_t __attribute__((vector_size(16)));
 
 // Like `load`, with no conversion.
 FLUXLET_INLINE HalfBits load_bits(const void* from, int64_t count) {
@@ -36,7 +37,17 @@ FLUXLET_INLINE HalfBits load_bits(const void* from, int64_t count) {
 #if defined(__AVX512F__)
   return HalfBits(_mm256_maskz_loadu_epi16((1u << count) - 1, from));
 #else
-  return std::memcpy(&bits, from, 2 * count), bits;
+  // In pieces of fixed sizes: a call of memcpy would cost more than the work on a few channels.
+  const char* bytes = static_cast<const char*>(from);
+  uint64_t four = 0, rest = 0;
+  if (count & 1) std::memcpy(&rest, bytes + 2 * (count - 1), 2);
+  if (count & 2) {
+    uint32_t two;
+    std::memcpy(&two, bytes + 2 * (count & 4), 4), rest = rest << 32 | two;
+  }
+  if (count & 4) std::memcpy(&four, bytes, 8);
+  const Quadwords words = {count & 4 ? four : rest, count & 4 ? rest : 0};
+  return std::memcpy(&bits, &words, sizeof bits), bits;
 #endif
 }
 
@@ -45,7 +56,13 @@ FLUXLET_INLINE void store_bits(void* to, HalfBits bits, int64_t count) {
 #if defined(__AVX512F__)
   _mm256_mask_storeu_epi16(to, (1u << count) - 1, __m256i(bits));
 #else
-  std::memcpy(to, &bits, 2 * count);
+  char* bytes = static_cast<char*>(to);
+  Quadwords words = {};
+  std::memcpy(&words, &bits, sizeof bits);
+  uint64_t rest = words[0];
+  if (count & 4) std::memcpy(bytes, &rest, 8), rest = words[1], bytes += 8;
+  if (count & 2) std::memcpy(bytes, &rest, 4), rest >>= 32, bytes += 4;
+  if (count & 1) std::memcpy(bytes, &rest, 2);
 #endif
 }
 
@@ -141,6 +158,12 @@ class Numbers {
   Numbers(const T* data) : data_(const_cast<T*>(data)), type_(kElementType<T>) {}
 
   explicit operator bool() const { return data_; }
+
+  Numbers operator+(int64_t count) const {
+    Numbers later;
+    visit([&](auto* data) { later = data + count; });
+    return later;
+  }
 
   // Null unless the numbers are of that type.
   template <class T>

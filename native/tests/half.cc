@@ -208,9 +208,8 @@ FLUXLET_TEST(all_instructions_pass_the_trial_product) {
 }
 
 void check_convolution(const Format& format, const std::string& method, const Window& axes,
-                       int64_t in, int64_t out) {
+                       int64_t in, int64_t out, int64_t groups = 1) {
   const bool tiled = method == "tiled";
-  const int64_t groups = method == "depthwise" ? in : 1;
   const WindowOptions window(axes);
   const Options options = window.with(
       {{"groups", groups}, {"flip", bool(between(0, 1))}, {"relu", bool(between(0, 1))}});
@@ -231,10 +230,16 @@ FLUXLET_TEST(convolutions_in_half_precision) {
   for (const Format& format : formats()) {
     if (format.instructions == "none") {
       check_convolution(format, "winograd", plane(9, 3), 19, 21);
-      check_convolution(format, "depthwise", plane(7, 3), 270, 270);
+      check_convolution(format, "direct", plane(7, 3), 270, 270, 270);
+      check_convolution(format, "direct", plane(5, 3), 70, 150);
+      check_convolution(format, "direct", plane(6, 1), 128, 150);
+      check_convolution(format, "direct", plane(9, 7), 36, 21, 3);
       for (int trial = 0; trial < 10; ++trial) {
         const int64_t channels = between(2, 40);
-        check_convolution(format, "depthwise", random_window(2), channels, channels);
+        check_convolution(format, "direct", random_window(2), channels, channels, channels);
+        const int64_t groups = trial % 3 ? 1 : 2, most = trial % 2 ? 7 : 24;
+        check_convolution(format, "direct", random_window(2), groups * between(1, most),
+                          groups * between(1, most), groups);
       }
       continue;
     }

@@ -143,6 +143,33 @@ def test_attention_pooling_and_depthwise_convolution_read_half_precision(dtype, 
         assert_close(ours, theirs, 3 * float(jnp.finfo(dtype).eps))
 
 
+CONVOLUTIONS = {
+    "pointwise": ((2, 9, 7, 300), (1, 1, 300, 70), {}),
+    "strided": ((2, 9, 7, 24), (3, 3, 24, 70), {"stride": 2, "padding": 1}),
+    "stride past the filter": ((2, 9, 7, 24), (2, 2, 24, 20), {"stride": 3}),
+    "few inputs": ((2, 9, 7, 3), (5, 5, 3, 6), {"padding": 2}),
+    "few outputs": ((2, 9, 7, 24), (5, 5, 24, 3), {"padding": 2}),
+    "groups": ((2, 9, 7, 60), (3, 2, 20, 33), {"groups": 3}),
+    "dilated": ((2, 24, 24, 64), (3, 3, 64, 64), {"dilation": 2, "padding": 2}),
+}
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_convolutions_read_and_write_half_precision(name, dtype, monkeypatch):
+    monkeypatch.setenv("FLUXLET_BF16", "none")
+    x_shape, w_shape, options = CONVOLUTIONS[name]
+    arrays = [jnp.asarray(normal(*shape) / 4, dtype) for shape in (x_shape, w_shape)]
+    run = jax.jit(functools.partial(value_and_gradients, functools.partial(ops.conv, **options)))
+    calls = [line for line in run.lower(*arrays).as_text().splitlines() if "@fluxlet_" in line]
+    assert len(calls) == 3
+    # The one float32 array of each pass is the filter, or its gradient.
+    assert [line.split(" : ")[-1].count("xf32>") for line in calls] == [1, 1, 1]
+    exact = run(*(jnp.asarray(array, np.float64) for array in arrays))
+    for ours, theirs in zip(run(*arrays), exact, strict=True):
+        assert_close(ours, theirs, float(jnp.finfo(dtype).eps))
+
+
 def test_a_confident_prediction_keeps_its_small_gradient():
     (logits,) = in_bf16(np.array([[8.0, 0.0]]))
     gradient = jax.grad(lambda x: losses.cross_entropy(x, np.array([0])))(logits)

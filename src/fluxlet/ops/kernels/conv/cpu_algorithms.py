@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlet._jax_internals import ArrayType
-from fluxlet.core.arrays import is_half
 from fluxlet.ops import activations
 from fluxlet.ops.dtypes import repeated_over, widened
 from fluxlet.ops.kernels.conv import cpu_rewrites
@@ -44,16 +43,15 @@ def with_kernels(
         conv = _using(_fastest(conv, output, batch), conv)
     bias = in_float32(bias)
     if _tiles_pay(conv, output, a):
+        b = b.astype(a.dtype)
         return _call("tiled", conv, output, a, b, bias, relu=relu, **library.product_options(a))
     if rewriter := _rewriter(conv, output, batch):
-        return with_bias_relu(rewriter(output, widened(a), widened(b)), bias, relu)
-    if _takes_winograd(conv, batch):
-        b = b if output == "dw" else widened(b)  # It takes the filter in float32.
-        return _call("winograd", conv, output, a, b, bias, relu=relu)
-    if is_half(a) and 1 < conv.groups == conv.in_channels == conv.out_channels:
-        b = b if output == "dw" else widened(b)
-        return _call("depthwise", conv, output, a, b, bias, relu=relu)
-    return _call("direct", conv, output, widened(a), widened(b), bias, relu=relu)
+        if bias is not None or conv.algorithm == "xla" or (output == "dx" and conv.groups > 1):
+            a, b = widened(a), widened(b)  # XLA does some of the sums, so round after them.
+        return with_bias_relu(rewriter(output, a, b), bias, relu)
+    b = b if output == "dw" else widened(b)  # These take the filter in float32.
+    method = "winograd" if _takes_winograd(conv, batch) else "direct"
+    return _call(method, conv, output, a, b, bias, relu=relu)
 
 
 def method_of(conv: Convolution, x: ArrayType) -> str | None:
