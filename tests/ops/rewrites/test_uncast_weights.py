@@ -54,17 +54,54 @@ def test_a_weight_is_never_cast_whole_and_neither_is_its_gradient(use):
     assert (results[1] != results[1].astype(jnp.bfloat16)).any()
 
 
-def test_second_derivatives_in_float16():
+IMAGES, FILTER = normal(3, 14, 14, 24), normal(3, 3, 24, 40) / 15
+CONVOLUTIONS = {
+    "Winograd": lambda x, w, b: ops.conv_bias_act(x, w, b, padding=1),
+    "strided": lambda x, w, b: ops.conv(x, w, stride=2) + b,
+    "in groups": lambda x, w, b: ops.conv(jnp.tile(x, 2), w, groups=2, dilation=2) + b,
+    "on XLA": lambda x, w, b: ops.conv(x, w, algorithm="xla") + b,
+    "mapped": lambda x, w, b: fl.vmap(lambda x: ops.conv(x[None], w))(x) + b,
+}
+
+
+def on_images(f, dtype):
+    return lambda w, b: f(jnp.asarray(IMAGES, dtype), w.astype(dtype), b.astype(dtype))
+
+
+@pytest.mark.parametrize("use", CONVOLUTIONS)
+def test_a_filter_is_not_cast_and_neither_is_its_gradient(use):
+    run = value_and_gradients(on_images(CONVOLUTIONS[use], jnp.bfloat16))
+    assert "24x40xbf16" not in run.lower(FILTER, B).as_text()
+    exact = value_and_gradients(on_images(CONVOLUTIONS[use], jnp.float64))(*fl.f64((FILTER, B)))
+    results = run(FILTER, B)
+    assert [result.dtype for result in results] == [jnp.bfloat16, jnp.float32, jnp.float32]
+    for ours, theirs in zip(results, exact, strict=True):
+        assert_close(ours, theirs, 1e-2)
+    assert (results[1] != results[1].astype(jnp.bfloat16)).any()
+
+
+def test_an_uncast_filters_kernel_still_takes_in_a_bias_and_a_relu():
+    f = on_images(lambda x, w, b: ops.relu(ops.conv(x, w, stride=2) + b), jnp.bfloat16)
+    kernels = kernels_in(value_and_gradients(f).lower(FILTER, B))
+    assert kernels == {"direct_conv_y", "direct_conv_dw", "relu_bias_gradient"}
+
+
+@pytest.mark.parametrize("convolves", [False, True])
+def test_second_derivatives_in_float16(convolves):
+    def convolution(x, w, b):
+        return ops.tanh(CONVOLUTIONS["strided"](x, w, b))
+
     def curvature(dtype):
-        f = in_half(USES["dense"], dtype)
+        f = on_images(convolution, dtype) if convolves else in_half(USES["dense"], dtype)
 
         def steepness(weights):
             return (fl.gradient(lambda w: f(w, weights[1]).mean(), weights[0]) ** 2).sum()
 
         return fl.jit(lambda *weights: fl.gradient(lambda w: 1000 * steepness(w), weights))
 
-    exact = curvature(jnp.float64)(*fl.f64((W, B)))
-    for ours, theirs in zip(curvature(jnp.float16)(W, B), exact, strict=True):
+    weights = (FILTER if convolves else W, B)
+    exact = curvature(jnp.float64)(*fl.f64(weights))
+    for ours, theirs in zip(curvature(jnp.float16)(*weights), exact, strict=True):
         assert_close(ours, theirs, 1e-2)
 
 

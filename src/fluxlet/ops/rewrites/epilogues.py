@@ -1,5 +1,7 @@
 """Moving a bias or an activation into the kernel that makes its input, which saves a pass."""
 
+from typing import Any
+
 from jax import lax
 
 from fluxlet.core import Graph, Node, Replacement, Value, rule
@@ -22,7 +24,7 @@ def activation_into_dense(node: Node, graph: Graph) -> Replacement | None:
 @rule(OPERATIONS["relu"])
 def relu_into_convolution(node: Node, graph: Graph) -> Replacement | None:
     source = graph.sole_source(node.inputs[0])
-    if not source or not (inputs := _convolution_inputs(source)):
+    if not source or not (inputs := convolution_inputs(source)):
         return None
     options = {"conv": source.options["conv"], "relu": True}
     return Replacement(conv_with_epilogue, inputs, options, source)
@@ -47,21 +49,18 @@ def bias_into_dense(node: Node, graph: Graph) -> Replacement | None:
 @rule(lax.add_p)
 def bias_into_convolution(node: Node, graph: Graph) -> Replacement | None:
     for source, bias in _sums_with_a_bias(node, graph):
-        if _is_convolution(source):
+        inputs = convolution_inputs(source)
+        if inputs and inputs[2] is None and not source.options.get("relu"):
             options = {"conv": source.options["conv"], "relu": False}
-            return Replacement(conv_with_epilogue, (*source.inputs, bias), options, source)
+            return Replacement(conv_with_epilogue, (*inputs[:2], bias), options, source)
     return None
 
 
-def _is_convolution(node: Node) -> bool:
-    return node.kind is conv_p and node.options["output"] == "y"
-
-
-def _convolution_inputs(node: Node) -> tuple[Value | None, ...]:
+def convolution_inputs(node: Node) -> tuple[Any, ...]:
     """`(x, w, b)` if `node` is a convolution, with a bias or without."""
     if node.kind is conv_with_epilogue:
         return tuple(node.inputs)
-    return (*node.inputs, None) if _is_convolution(node) else ()
+    return (*node.inputs, None) if node.kind is conv_p and node.options["output"] == "y" else ()
 
 
 def _sums_with_a_bias(node: Node, graph: Graph) -> list[tuple[Node, Value]]:

@@ -40,7 +40,11 @@ def _bind(a: jax.Array, b: jax.Array, conv: Convolution, output: Pass) -> jax.Ar
 
 
 def _result_type(a: Any, _: Any, *, conv: Convolution, output: Pass) -> Any:
-    return ArrayType(conv.shapes(output, a.shape[0])[-1], a.dtype)
+    return ArrayType(conv.shapes(output, a.shape[0])[-1], _result_dtype(a, conv, output))
+
+
+def _result_dtype(a: Any, conv: Convolution, output: Pass) -> jnp.dtype:
+    return jnp.dtype(jnp.float32) if output == "dw" and conv.wide_filter else a.dtype
 
 
 def _transpose(cotangent: Any, a: Any, b: Any, *, conv: Convolution, output: Pass) -> list[Any]:
@@ -70,7 +74,7 @@ def _batch(
     a, b = _into_channels(a, a_axis, size), _into_channels(b, b_axis, size)
     *leading, channels = conv.shapes(output, a.shape[0])[-1]
     if size == 0:
-        return jnp.zeros((0, *leading, channels), a.dtype), 0
+        return jnp.zeros((0, *leading, channels), _result_dtype(a, conv, output)), 0
     counts = {
         name: size * getattr(conv, name)
         for name in ("in_channels", "out_channels", "groups", "mapped")

@@ -29,6 +29,8 @@ class Convolution:
     algorithm: str
     mapped: int = 1
     """The groups are those of this many unrelated convolutions, which `vmap` has joined."""
+    wide_filter: bool = False
+    """The filter and its gradient are float32, and stand for their casts to the data's type."""
 
     @property
     def w_shape(self) -> tuple[int, ...]:
@@ -71,6 +73,10 @@ def check_algorithm(algorithm: str, kernel: _Ints, stride: _Ints, dilation: _Int
 
 def with_xla(conv: Convolution, output: Pass, a: jax.Array, b: jax.Array) -> jax.Array:
     """The plain convolutions that XLA hands to cuDNN or MIOpen on a GPU."""
+    if conv.wide_filter:
+        narrow = dataclasses.replace(conv, wide_filter=False)
+        result = with_xla(narrow, output, a, b.astype(a.dtype))
+        return result.astype(jnp.float32) if output == "dw" else result
     forward = functools.partial(_xla_forward, conv)
     if output == "y":
         return forward(a, b)
