@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fluxlet as fl
-from fluxlet import ops
+from fluxlet import nn, ops
 from fluxlet.ops.dense import dense
 from tests.oracle import assert_close, assert_matches_float64, normal, value_and_gradients
 
@@ -56,6 +56,16 @@ def test_a_transposed_view_is_not_copied(rows):
     grads = fl.gradient(lambda: (forward(x) ** 2).sum() / 2, fl.params(w, b))
     assert_close(grads[w], y.T @ x)
     assert_close(grads[b], y.sum(0))
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_half_precision_bias_gets_its_whole_gradient_from_jax_alone(dtype, tied):
+    weight = fl.Param(jnp.ones((4, 4), dtype))
+    layer = nn.Dense(4, 4, init=weight.T if tied else weight, bias=jnp.zeros(4, dtype))
+    params, state, apply = fl.functional(layer)
+    gradient = jax.grad(lambda params, x: apply(params, state, x)[0].astype(jnp.float32).sum())
+    assert jax.jit(gradient)(params, np.ones((20, 20, 20, 4)))["bias"].tolist() == [8000] * 4
 
 
 @pytest.mark.parametrize(("wrt", "kernels"), [(0, ["dense"]), (1, ["dense_grad_weight"])])

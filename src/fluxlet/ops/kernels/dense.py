@@ -143,7 +143,7 @@ def _backward(
     (dx,) = _product(dy, w, None, transposed=not transposed)
     wide = w.dtype != x.dtype
     if transposed:
-        return dx, grad_weight(dy, x, wide=wide)[0], dy.sum(tuple(range(dy.ndim - 1)), w.dtype)
+        return dx, grad_weight(dy, x, wide=wide)[0], widened(dy).sum(range(dy.ndim - 1))
     dw, db = grad_weight(x, dy, wide=wide)
     return dx, dw, db
 
