@@ -251,6 +251,34 @@ def test_a_call_from_within_another_has_caches_of_its_own():
     assert not any(isinstance(array, jax.Array) for array in kept)
 
 
+@pytest.mark.parametrize("refer", [lambda length: length, lambda length: lambda: length])
+def test_the_caches_may_refer_to_a_caches_buffer(refer):
+    class Counting(Own):
+        def new_caches(self, batch, capacity):
+            caches = super().new_caches(batch, capacity)
+            return caches | {"length": refer(caches["block"].length)}
+
+        def next_logits(self, ids, caches, *places):
+            super().next_logits(ids, caches, *places)
+            length = caches["length"]() if callable(caches["length"]) else caches["length"]
+            return jax.nn.one_hot(length.value[None], 40)
+
+    assert fl.generate(Counting(), [[1] * 16], 3) == [[16, 17, 18]]
+
+
+def test_weights_that_a_cache_refers_to_are_left_alone():
+    class Labelled(Own):
+        def new_caches(self, batch, capacity):
+            caches = super().new_caches(batch, capacity)
+            caches["block"].layer = self.head
+            return caches
+
+    own = Labelled()
+    before = np.array(own.head.weight)
+    fl.generate(own, [[1]], 1)
+    np.testing.assert_array_equal(own.head.weight, before)
+
+
 def test_logits_that_fail_at_a_later_token_raise():
     own = Own()
     sound = own.next_logits
