@@ -279,6 +279,14 @@ def test_weights_that_a_cache_refers_to_are_left_alone():
     np.testing.assert_array_equal(own.head.weight, before)
 
 
+def test_an_error_in_on_token_releases_the_caches_while_its_traceback_lives(monkeypatch):
+    monkeypatch.setattr(spare_caches, "_spares", [])
+    with pytest.raises(ZeroDivisionError) as caught:
+        fl.generate(Own(), [[1]], 2, on_token=lambda *_: 1 / 0)
+    assert caught.tb
+    assert len(spare_caches._spares) == 1
+
+
 def test_logits_that_fail_at_a_later_token_raise():
     own = Own()
     sound = own.next_logits

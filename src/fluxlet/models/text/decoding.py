@@ -5,7 +5,7 @@ up, so that other prompts reuse them. Padding goes on the left, so every row wri
 """
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -70,7 +70,7 @@ class Rows:
 
 def steps(
     model: Any, start: Start, wanted: int, count: int, rules: Rules, *, one_by_one: bool
-) -> Iterator[list[tuple[int, int]]]:
+) -> Generator[list[tuple[int, int]], None, None]:
     """Up to `count` times, `(row, token)` for the first `wanted` rows, until each ends.
 
     Unless they are wanted `one_by_one`, several steps are computed at a time.

@@ -1,5 +1,6 @@
 """`fl.generate`: continuing prompts of any lengths, token by token."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -76,10 +77,12 @@ def replies(
         batch = inputs[first : first + _LARGEST_BATCH]
         start, streams = _begun(model, batch), on_token is not None
         steps = decoding.steps(model, start, len(batch), count, rules, one_by_one=streams)
-        for row, token in itertools.chain.from_iterable(steps):
-            results[first + row].append(token)
-            if on_token:
-                on_token(first + row, token)
+        # If `on_token` raises, the collector would release the caches later, even during a trace.
+        with contextlib.closing(steps):
+            for row, token in itertools.chain.from_iterable(steps):
+                results[first + row].append(token)
+                if on_token:
+                    on_token(first + row, token)
     return results
 
 
