@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import numbers
-from typing import NamedTuple
+from typing import NamedTuple, SupportsFloat
 
 import jax
 import jax.numpy as jnp
@@ -43,6 +43,9 @@ class Rules:
     suppressed_first: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
+        for name in ("temperature", "top_p", "repetition_penalty"):
+            if not isinstance(number := getattr(self, name), SupportsFloat | None):
+                raise TypeError(f"Expected a number as {name}; got {number!r}.")
         if not 0 <= self.temperature < math.inf:
             raise ValueError(f"Expected a finite temperature of 0 or more; got {self.temperature}.")
         if not isinstance(self.top_k, numbers.Integral | None):
