@@ -164,6 +164,16 @@ def test_a_users_own_arithmetic(name):
         assert not arithmetic_in(predict, x)
 
 
+def test_a_constant_that_is_rounded_after_its_broadcast_stays_rounded():
+    layer, scale, x = nn.Dense(8, 16), jnp.asarray(normal(16)), normal(12, 8)
+
+    def scaled(x):
+        rounded = jnp.broadcast_to(scale, (12, 16)).astype(jnp.float8_e4m3fn)
+        return layer(x) * rounded.astype(jnp.float32)
+
+    assert_close(fl.inference(scaled)(x), scaled(x))
+
+
 @pytest.mark.parametrize(
     ("make", "shape"),
     [

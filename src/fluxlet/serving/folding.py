@@ -130,7 +130,7 @@ def _step(node: Node, program: Program) -> tuple[Any, Value] | None:
     return (value, constant) if is_alike and constant is not None else None
 
 
-def _for_each_channel(value: Any, program: Program) -> Value | None:
+def _for_each_channel(value: Any, program: Program) -> Any:
     """The numbers of a constant that varies only along its last axis, before any broadcast."""
     if all(size == 1 for size in value.aval.shape[:-1]) and not _is_broadcast(value, program):
         return value
@@ -140,7 +140,10 @@ def _for_each_channel(value: Any, program: Program) -> Value | None:
         stays_last = inner.aval.size == 1 or axes[-1] == value.aval.ndim - 1
         return _for_each_channel(inner, program) if stays_last else None
     if source and _is_float_cast(source):
-        return _for_each_channel(source.inputs[0], program)
+        # Only the last cast is skipped. One before it may round on purpose.
+        uncast: Any = source.inputs[0]
+        found = _for_each_channel(uncast, program)
+        return found if found is not None and found.aval.dtype == uncast.aval.dtype else None
     return None
 
 
