@@ -127,6 +127,22 @@ def test_code_that_reads_the_weight_gets_its_floats():
     assert training(fl.unfreeze(table)) == []
 
 
+def test_arithmetic_on_codes_or_scales_warns():
+    first, second = (nn.quantize(nn.Dense(8, 8)) for _ in range(2))
+    with pytest.warns(UserWarning, match=r"weight\.codes.*quantized"):
+        fl.fmap(lambda a, b: 0.5 * a + 0.5 * b, first, second)
+    with pytest.warns(UserWarning, match=r"weight\.row_scales"):
+        fl.fmap(lambda a: a / 2 if a.dtype == np.float32 else a, first)
+
+
+def test_copies_casts_masks_and_an_average_over_one_base_do_not_warn():
+    layer = nn.quantize(nn.Dense(8, 8))
+    for f in (jnp.copy, jnp.zeros_like, jnp.isnan, jnp.sum, lambda a: a.astype(jnp.bfloat16)):
+        fl.fmap(f, layer)
+    average = fl.fmap(lambda a, b: 0.3 * a + 0.7 * b, layer, layer)
+    assert_close(average.weight.value, layer.weight.value)
+
+
 def test_a_stack_of_layers_runs_in_a_scan():
     layers, x = [nn.Dense(8, 8) for _ in range(3)], normal(2, 8)
     stack = nn.quantize(fl.fmap(lambda *arrays: jnp.stack(arrays), *layers))

@@ -1,5 +1,9 @@
 """The Params that make up a quantized weight."""
 
+import jax
+import numpy as np
+
+from fluxlet._jax_internals import Tracer
 from fluxlet.core.handles.param import Param
 from fluxlet.core.types import ArrayLike
 
@@ -16,6 +20,13 @@ class Fixed(Param):
 
     def _set_frozen(self, frozen: bool) -> None:
         pass
+
+    def is_spoilt_by(self, old: jax.Array, new: jax.Array) -> bool:
+        """Whether `new` is arithmetic on `old`, and not a copy, a cast, a mask or a summary."""
+        if new is old or new.shape != old.shape or new.dtype == bool or isinstance(new, Tracer):
+            return False
+        before, after = np.asarray(old, np.float32), np.asarray(new, np.float32)
+        return bool(after.any()) and not np.allclose(after, before, rtol=2**-8)
 
 
 class Codes(Fixed):

@@ -1,10 +1,12 @@
 """Mapping a function over the arrays of a tree."""
 
+import warnings
 from collections.abc import Callable, Sequence
 
 import jax
 
 from fluxlet.core.arrays import is_array, is_numeric
+from fluxlet.core.handles.fixed import Fixed
 from fluxlet.core.handles.handle import Handle, copy_with
 from fluxlet.core.handles.locking import LOCK
 from fluxlet.core.handles.random import holds_numbers
@@ -69,6 +71,7 @@ def _map(f: Function, tree: Tree, others: Sequence[Tree], leaf: Predicate | None
         raise TypeError(f"leaf must be a predicate or None; got {leaf!r}.")
     visits = walk(tree, leaf)
     aligned, current = [_aligned(visits, other) for other in others], current_values(visits)
+    spoilt: list[str] = []
 
     def convert(visit: Visit) -> Tree:
         node, rest = visit.node, [column[visit.index] for column in aligned]
@@ -83,9 +86,21 @@ def _map(f: Function, tree: Tree, others: Sequence[Tree], leaf: Predicate | None
         if not (holds_numbers(node) and (leaf is None or leaf(value))):
             return copy_with(node.base, value)
         result = f(visit, value, *_oriented(list(map(_unwrapped, rest)), node))
-        return copy_with(node.base, result) if is_array(result) else result
+        if not is_array(result):
+            return result
+        if isinstance(node.base, Fixed) and not spoilt and node.base.is_spoilt_by(value, result):
+            spoilt.append(visit.path)
+        return copy_with(node.base, result)
 
-    return map_leaves(convert, visits)
+    mapped = map_leaves(convert, visits)
+    if spoilt:
+        warnings.warn(
+            f"This changes {spoilt[0]!r}, which is one factor of a quantized weight, so the weight "
+            "does not change in the same way. Map before nn.quantize, or to silence this, return "
+            "the codes and scales as they are.",
+            stacklevel=3,
+        )
+    return mapped
 
 
 def _aligned(visits: Sequence[Visit], other: Tree) -> list[Tree]:
