@@ -35,7 +35,7 @@ def shapes(layer):
 
 def test_the_list_holds_every_layer():
     listed = {name for case in CASES for name in re.findall(r"\w+", case.code)}
-    assert set(nn.__all__) - listed == {"init", "lora", "merge_lora", "KVCache"}
+    assert set(nn.__all__) - listed == {"init", "lora", "merge_lora", "quantize", "KVCache"}
 
 
 @each([case for case in CASES if not case.random])

@@ -95,7 +95,8 @@ def test_older_keys_for_rotary_positions_mean_the_same(tmp_path):
 @pytest.mark.hub
 def test_smollm2_gives_transformers_logits():
     transformers, name = pytest.importorskip("transformers"), "HuggingFaceTB/SmolLM2-135M-Instruct"
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(from_hub(name), dtype="float32")
+    # With AVX2, transformers' own float32 logits are over 1e-4 from these at the second token.
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(from_hub(name), dtype="float64")
     (ids, mask), real = padded_batch(49_152), padded_batch()[1].astype(bool)
     expected = on_padded(theirs, ids, mask).detach()
     assert_close(fl.jit(fl.models.load(name))(ids, mask)[real], expected[real], 1e-4)
