@@ -46,7 +46,7 @@ def with_kernels(
         b = b.astype(a.dtype)
         return _call("tiled", conv, output, a, b, bias, relu=relu, **library.product_options(a))
     if rewriter := _rewriter(conv, output, batch):
-        if bias is not None or conv.algorithm == "xla" or (output == "dx" and conv.groups > 1):
+        if bias is not None or conv.algorithm == "xla":
             a, b = widened(a), widened(b)  # XLA does some of the sums, so round after them.
         return with_bias_relu(rewriter(output, a, b), bias, relu)
     b = b if output == "dw" else widened(b)  # These take the filter in float32.

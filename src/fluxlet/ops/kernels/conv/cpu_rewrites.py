@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fluxlet.ops.dtypes import widened
 from fluxlet.ops.kernels.conv.problem import Convolution, Pass
 from fluxlet.ops.windows import Axis, Window
 
@@ -25,7 +26,7 @@ def without_multiplier(
     plain = dataclasses.replace(conv, in_channels=conv.out_channels, groups=conv.out_channels)
     if output != "dx":
         return run(plain, output, jnp.repeat(a, multiplier, -1), b)
-    dx = run(plain, output, a, b)
+    dx = run(plain, output, widened(a), b)  # It is rounded only after the sum.
     return dx.reshape(*dx.shape[:-1], conv.groups, multiplier).sum(-1)
 
 
