@@ -9,12 +9,12 @@ import jax.numpy as jnp
 
 from fluxlet.core import Node, Operation, Replacement, Value
 from fluxlet.ops.activations import FUSABLE
-from fluxlet.ops.kernels.conv.epilogue import conv_with_epilogue, convolve_bias_relu
-from fluxlet.ops.kernels.conv.primitive import conv_p
+from fluxlet.ops.kernels.conv.epilogue import convolve_bias_relu
 from fluxlet.ops.kernels.conv.problem import Convolution
 from fluxlet.ops.kernels.dense import dense
 from fluxlet.ops.kernels.packed.layouts import Layout, Points
 from fluxlet.ops.kernels.packed.product import layout_for, packed_product
+from fluxlet.ops.rewrites.epilogues import convolution_inputs
 from fluxlet.ops.rewrites.relu_barrier import stored_relu
 from fluxlet.serving.program import Program
 
@@ -75,12 +75,10 @@ def _read(node: Node) -> Product | None:
         names = {function: name for name, function in FUSABLE.items()}
         activation = names.get(options["activation"], "identity")
         return Product(x, w, bias, transposed=options["transposed"], activation=activation)
-    if node.kind is conv_with_epilogue:
-        x, w, bias = node.inputs
-        activation = "relu" if options["relu"] else "identity"
+    if inputs := convolution_inputs(node):
+        x, w, bias = inputs
+        activation = "relu" if options.get("relu") else "identity"
         return Product(x, w, bias, conv=options["conv"], activation=activation)
-    if node.kind is conv_p and options["output"] == "y":
-        return Product(node.inputs[0], node.inputs[1], None, conv=options["conv"])
     return None
 
 

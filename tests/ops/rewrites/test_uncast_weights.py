@@ -16,8 +16,8 @@ X, W, B = normal(70, 96), normal(96, 40) / 10, normal(40)
 IDS = np.arange(700).reshape(70, 10) % 3
 
 
-def in_half(f, dtype):
-    return lambda w, b: f(jnp.asarray(X, dtype), w.astype(dtype), b.astype(dtype))
+def in_half(f, dtype, x=X):
+    return lambda w, b: f(jnp.asarray(x, dtype), w.astype(dtype), b.astype(dtype))
 
 
 def value_and_gradients(f):
@@ -40,20 +40,6 @@ USES = {
     "rows": lambda x, w, b: take_rows(w, IDS) + b,
     "a user's lookup": lambda x, w, b: w[IDS] + b,
 }
-
-
-@pytest.mark.parametrize("use", USES)
-def test_a_weight_is_never_cast_whole_and_neither_is_its_gradient(use):
-    run = value_and_gradients(in_half(USES[use], jnp.bfloat16))
-    assert "96x40xbf16" not in run.lower(W, B).as_text()
-    exact = value_and_gradients(in_half(USES[use], jnp.float64))(*fl.f64((W, B)))
-    results = run(W, B)
-    assert [result.dtype for result in results] == [jnp.bfloat16, jnp.float32, jnp.float32]
-    for ours, theirs in zip(results, exact, strict=True):
-        assert_close(ours, theirs, 1e-2)
-    assert (results[1] != results[1].astype(jnp.bfloat16)).any()
-
-
 IMAGES, FILTER = normal(3, 14, 14, 24), normal(3, 3, 24, 40) / 15
 CONVOLUTIONS = {
     "Winograd": lambda x, w, b: ops.conv_bias_act(x, w, b, padding=1),
@@ -64,16 +50,13 @@ CONVOLUTIONS = {
 }
 
 
-def on_images(f, dtype):
-    return lambda w, b: f(jnp.asarray(IMAGES, dtype), w.astype(dtype), b.astype(dtype))
-
-
-@pytest.mark.parametrize("use", CONVOLUTIONS)
-def test_a_filter_is_not_cast_and_neither_is_its_gradient(use):
-    run = value_and_gradients(on_images(CONVOLUTIONS[use], jnp.bfloat16))
-    assert "24x40xbf16" not in run.lower(FILTER, B).as_text()
-    exact = value_and_gradients(on_images(CONVOLUTIONS[use], jnp.float64))(*fl.f64((FILTER, B)))
-    results = run(FILTER, B)
+@pytest.mark.parametrize("use", USES | CONVOLUTIONS)
+def test_a_weight_is_never_cast_whole_and_neither_is_its_gradient(use):
+    f, x, w = (USES[use], X, W) if use in USES else (CONVOLUTIONS[use], IMAGES, FILTER)
+    run = value_and_gradients(in_half(f, jnp.bfloat16, x))
+    assert f"{w.shape[-2]}x40xbf16" not in run.lower(w, B).as_text()
+    exact = value_and_gradients(in_half(f, jnp.float64, x))(*fl.f64((w, B)))
+    results = run(w, B)
     assert [result.dtype for result in results] == [jnp.bfloat16, jnp.float32, jnp.float32]
     for ours, theirs in zip(results, exact, strict=True):
         assert_close(ours, theirs, 1e-2)
@@ -81,7 +64,7 @@ def test_a_filter_is_not_cast_and_neither_is_its_gradient(use):
 
 
 def test_an_uncast_filters_kernel_still_takes_in_a_bias_and_a_relu():
-    f = on_images(lambda x, w, b: ops.relu(ops.conv(x, w, stride=2) + b), jnp.bfloat16)
+    f = in_half(lambda x, w, b: ops.relu(ops.conv(x, w, stride=2) + b), jnp.bfloat16, IMAGES)
     kernels = kernels_in(value_and_gradients(f).lower(FILTER, B))
     assert kernels == {"direct_conv_y", "direct_conv_dw", "relu_bias_gradient"}
 
@@ -92,7 +75,7 @@ def test_second_derivatives_in_float16(convolves):
         return ops.tanh(CONVOLUTIONS["strided"](x, w, b))
 
     def curvature(dtype):
-        f = on_images(convolution, dtype) if convolves else in_half(USES["dense"], dtype)
+        f = in_half(convolution, dtype, IMAGES) if convolves else in_half(USES["dense"], dtype)
 
         def steepness(weights):
             return (fl.gradient(lambda w: f(w, weights[1]).mean(), weights[0]) ** 2).sum()
