@@ -13,17 +13,24 @@ nav:
       - data.md
       - images.md
       - training.md
+      - metrics.md
+      - checkpoints.md
+      - steps.md
       - optimisers.md
       - debugging.md
+      - inspecting.md
+      - speed.md
       - devices.md
       - saving.md
       - pretrained.md
+      - torch-weights.md
       - inference.md
       - generation.md
       - scaling.md
       - gpu.md
       - export.md
       - migrating.md
+      - process.md
   - Inside:
       - performance.md
       - architecture.md
