@@ -66,12 +66,17 @@ def test_the_chart_shows_the_lead_over_the_fastest_peer(tmp_path, monkeypatch):
     assert harness.lead(results) == ("torch-channels-last", 2.5)
     rows = {"lenet": {"fastest_peer": "torch-channels-last", "results": results}}
     output = {"machine": harness.machine(), "device": "cpu", "rows": rows}
-    assert [bar.get_height() for bar in chart.draw(output).axes[0].patches] == [2.5, 1, 0.25]
-    (tmp_path / "results.json").write_text(json.dumps(output))
+    assert [bar.get_height() for bar in chart.draw([output]).axes[0].patches] == [2.5, 1, 0.25]
+    (tmp_path / "float32.json").write_text(json.dumps(output))
+    results[OURS]["step_ms"] = 0.5
+    (tmp_path / "bf16.json").write_text(json.dumps(output | {"precision": "bf16"}))
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", ["chart", "results.json", "chart.svg"])
+    monkeypatch.setattr(sys, "argv", ["chart", "float32.json", "bf16.json", "chart.svg"])
     chart.main()
-    assert {"2.50x", "lenet"} <= set(ElementTree.parse("chart.svg").getroot().itertext())
+    texts = set(ElementTree.parse("chart.svg").getroot().itertext())
+    assert {"float32", "2.50x", "bf16", "20.00x", "lenet"} <= texts
+    with pytest.raises(ValueError, match="different machines, devices"):
+        chart.draw([output, output | {"device": "gpu"}])
 
 
 def test_rows_are_printed_and_written_with_their_leads(tmp_path, capsys):
