@@ -5,20 +5,13 @@ import argparse
 import numpy as np
 
 from benchmarks.harness import OURS, Contender, compare
-from benchmarks.worker import Case, forget_peak, peak_resident_bytes
+from benchmarks.worker import Case, growth_from_here
 
 HEADS, HEAD_SIZE = 4, 64
 
 
 def inputs(length: int) -> np.ndarray:
     return np.random.default_rng(0).standard_normal((3, 1, length, HEADS, HEAD_SIZE), np.float32)
-
-
-def growth_from_here(case: Case) -> Case:
-    forget_peak()
-    baseline = peak_resident_bytes()
-    case.peak_bytes = lambda: peak_resident_bytes() - baseline
-    return case
 
 
 def in_fluxlet(length: int) -> Case:

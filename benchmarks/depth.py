@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 import fluxlet as fl
-from benchmarks.harness import OURS, Contender, compare, machine
+from benchmarks.harness import OURS, Contender, compare, print_machine
 from benchmarks.models import CLASSES, LEARNING_RATE
 from benchmarks.models.in_fluxlet import Block, Residual, loss
 from benchmarks.worker import Case
@@ -92,7 +92,7 @@ def main() -> None:
     parser.add_argument("--depths", nargs="+", type=int, default=[50, 500], help="in blocks")
     options = parser.parse_args()
 
-    print("{processor}, {cores} cores, {versions}".format(**machine()))
+    print_machine()
     print(f"{'row':12} {'blocks':>6}", *(f"{h:>10}" for h in (*PHASES, "total", "ms a block")))
     for row in options.rows:
         for depth in options.depths:

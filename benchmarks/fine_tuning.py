@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.harness import OURS, Contender, compare, judged, report_rows, row_parser
-from benchmarks.worker import Case
+from benchmarks.worker import Case, align_weights
 
 TARGET = 1.5
 RATE, RANK = 2e-4, 8
@@ -39,10 +39,7 @@ def transformers_case(model: Any, **inputs: Any) -> Case:
     import torch
 
     torch.set_flush_denormal(True)  # As XLA does.
-    for parameter in model.parameters():
-        # transformers may use weights where they lie in the file, unaligned, which is slower.
-        if parameter.data_ptr() % 64:
-            parameter.data = parameter.data.clone()
+    align_weights(model)
     trained = [parameter for parameter in model.train().parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, RATE, fused=True)
 

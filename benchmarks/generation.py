@@ -5,17 +5,23 @@ way, and the fastest of them gives the most tokens a second that the memory allo
 """
 
 import argparse
-import json
 import math
-import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import OURS, Contender, compare, machine, row_parser
-from benchmarks.worker import Case
+from benchmarks.harness import (
+    OURS,
+    Contender,
+    compare,
+    cores,
+    print_machine,
+    row_parser,
+    write_results,
+)
+from benchmarks.worker import Case, align_weights
 
 MODELS = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "distilgpt2": "distilbert/distilgpt2"}
 PROMPT_TOKENS, WINDOW = 16, 512
@@ -32,9 +38,8 @@ def in_precision(model: Any, precision: str) -> Any:
     # Each process imports only its own framework.
     import fluxlet as fl
 
-    return {"float32": lambda model: model, "bf16": fl.bf16, "int8": fl.nn.quantize}[precision](
-        model
-    )
+    conversions = {"float32": lambda model: model, "bf16": fl.bf16, "int8": fl.nn.quantize}
+    return conversions[precision](model)
 
 
 def in_fluxlet(name: str, tokens: int, precision: str) -> Case:
@@ -57,10 +62,7 @@ def in_transformers(name: str, tokens: int, precision: str) -> Case:
     torch.set_flush_denormal(True)  # As XLA does.
     dtype = {"float32": torch.float32, "bf16": torch.bfloat16}[precision]
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).eval()
-    # transformers uses the weights where they lie in the file. GPT-2's are unaligned there, which
-    # would halve its speed.
-    for parameter in model.parameters():
-        parameter.data = parameter.data.clone()
+    align_weights(model)
     model.generation_config.eos_token_id = None
     ids = torch.tensor([prompt(model.config.vocab_size)])
     options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": tokens, "do_sample": False}
@@ -74,7 +76,6 @@ def in_transformers(name: str, tokens: int, precision: str) -> Case:
 
 def reading(way: str, count: int) -> Case:
     """Reads `count` floats, or a few more, on all cores."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     matrix = np.ones((math.ceil(count / 4096), 4096), np.float32)
     if way == "torch sum":
         import torch
@@ -87,7 +88,7 @@ def reading(way: str, count: int) -> Case:
         x = fl.cpu(matrix[:1])
         return Case(lambda: layer(x).block_until_ready())
     read = np.max if way == "numpy max" else lambda part: part @ part
-    pool, parts = ThreadPoolExecutor(cores), np.array_split(matrix.ravel(), cores)
+    pool, parts = ThreadPoolExecutor(cores()), np.array_split(matrix.ravel(), cores())
     return Case(lambda: list(pool.map(read, parts)))
 
 
@@ -173,14 +174,13 @@ def main() -> None:
     add("--text", type=Path, help="also measure the perplexity of this file's text")
     add("--text-tokens", type=int, default=4096, help=f"how much of it, {WINDOW} at a time")
     options = parser.parse_args()
-    output: dict[str, Any] = {"machine": machine(), "rows": {}}
-    print("{processor}, {cores} cores, {versions}".format(**output["machine"]))
+    rows = {}
+    print_machine()
     print(f"{'row':11} {'contender':20} {'tokens/s':>9} {'peak MiB':>9}")
     for row in options.rows:
-        output["rows"][row] = measure(row, options)
-        report(row, output["rows"][row])
-        if options.json:
-            options.json.write_text(json.dumps(output, indent=1) + "\n")
+        rows[row] = measure(row, options)
+        report(row, rows[row])
+        write_results(options.json, rows=rows)
 
 
 if __name__ == "__main__":

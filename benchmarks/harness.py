@@ -90,18 +90,32 @@ def lead(results: Mapping[str, Mapping[str, Any]]) -> tuple[str, float]:
     return peer, results[peer]["step_ms"] / results[OURS]["step_ms"]
 
 
+def cores() -> int:
+    """Those that this process may use."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
 def machine() -> dict[str, Any]:
     """The processor, the number of cores and the libraries' versions."""
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     names = (line.split(":")[1].strip() for line in lines if line.startswith("model name"))
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
     libraries = (next(metadata.distributions(name=name), None) for name in _LIBRARIES)
     return {
         "processor": next(names, platform.machine()),
-        "cores": cores,
+        "cores": cores(),
         "versions": {library.name: library.version for library in libraries if library},
     }
+
+
+def print_machine() -> None:
+    print("{processor}, {cores} cores, {versions}".format(**machine()))
+
+
+def write_results(file: Path | None, **results: Any) -> None:
+    """As JSON, with the machine's description, if the user named a file."""
+    if file:
+        file.write_text(json.dumps({"machine": machine(), **results}, indent=1) + "\n")
 
 
 def row_parser(
@@ -129,22 +143,21 @@ def report_rows(
     columns: Mapping[str, str],
 ) -> None:
     """Prints each row once it is measured. `columns` has the titles of the figures to show."""
-    output: dict[str, Any] = {"machine": machine(), "rows": {}}
+    rows = {}
     width = max(map(len, ["row", *options.rows]))
 
     def show(row: str, name: str, cells: Iterable[str]) -> None:
         print(f"{row:{width}} {name:20}", *(f"{cell:>10}" for cell in cells))
 
-    print("{processor}, {cores} cores, {versions}".format(**output["machine"]))
+    print_machine()
     show("row", "contender", columns.values())
     for row in options.rows:
-        output["rows"][row] = measured = measure(row, options)
+        rows[row] = measured = measure(row, options)
         for name, result in measured["results"].items():
             show(row, name, (f"{result[key]:.1f}" for key in columns))
         summary = "{ratio:.2f}x {fastest_peer} (target {target}x)".format(**measured)
         print(" " * width, summary, flush=True)
-        if options.json:
-            options.json.write_text(json.dumps(output, indent=1) + "\n")
+        write_results(options.json, rows=rows)
 
 
 class _Worker:

@@ -4,9 +4,8 @@ import argparse
 
 import numpy as np
 
-from benchmarks.attention_memory import growth_from_here
 from benchmarks.harness import OURS, Contender, compare
-from benchmarks.worker import Case
+from benchmarks.worker import Case, growth_from_here
 
 # The harness has malloc keep a peer's memory, which is faster but holds more. These undo that.
 RETURNING = {"MALLOC_MMAP_MAX_": "65536", "MALLOC_TRIM_THRESHOLD_": str(2**17)}

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.harness import OURS, Contender, compare, judged, machine, report_rows, row_parser
-from benchmarks.worker import Case
+from benchmarks.harness import OURS, Contender, compare, cores, judged, report_rows, row_parser
+from benchmarks.worker import Case, align_weights
 
 
 class Row(NamedTuple):
@@ -91,9 +91,7 @@ def torch_bert(name: str) -> Any:
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     model = Encoder().eval()
-    for parameter in model.parameters():
-        # transformers may use weights where they lie in the file, unaligned, which is slower.
-        parameter.data = parameter.data.clone()
+    align_weights(model)
     return model
 
 
@@ -134,7 +132,7 @@ def in_onnxruntime(
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = machine()["cores"]
+    options.intra_op_num_threads = cores()
     options.add_session_config_entry("session.set_denormal_as_zero", "1")  # As XLA does.
     session = onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
     names = [each.name for each in session.get_inputs()]

@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import json
 import math
 import statistics
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.harness import OURS, Contender, compare_each, lead, machine
+from benchmarks.harness import OURS, Contender, compare_each, lead, print_machine, write_results
 from benchmarks.worker import Case
 
 PASSES = ("y", "dx", "dw")
@@ -196,16 +195,15 @@ def main() -> None:
     if not names or options.rounds < 1:
         parser.error("there is nothing to time")
 
-    output: dict[str, Any] = {"machine": machine(), "peak_gflops": peak_gflops()}
-    print("{processor}, {cores} cores, {versions}".format(**output["machine"]))
-    print(f"Peak, as a large matrix product: {output['peak_gflops']:.0f} GFLOP/s")
+    print_machine()
+    peak = peak_gflops()
+    print(f"Peak, as a large matrix product: {peak:.0f} GFLOP/s")
     print("Our GFLOP/s, counted as for a direct convolution, and PyTorch's best time over ours:")
     print(f"{'':24}{''.join(f'{name:>16}' for name in PASSES)}{'all three':>10}")
-    rows = output["rows"] = measure(names, options.rounds, options.seconds)
+    rows = measure(names, options.rounds, options.seconds)
     if dense := [row["ratio"] for name, row in rows.items() if SHAPES[name].is_dense_3x3]:
         print(f"3x3 with stride 1, on average: {statistics.mean(dense):.2f}x")
-    if options.json:
-        options.json.write_text(json.dumps(output, indent=1) + "\n")
+    write_results(options.json, peak_gflops=peak, rows=rows)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import argparse
 import importlib.util
-import json
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,8 +15,9 @@ from benchmarks.harness import (
     compare,
     first_step_seconds,
     lead,
-    machine,
     peers,
+    print_machine,
+    write_results,
 )
 from benchmarks.models import ROWS
 
@@ -145,20 +145,14 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     options = parse_arguments(arguments)
-    output: dict[str, Any] = {
-        "machine": machine(),
-        "device": options.device,
-        "precision": options.precision,
-        "rows": {},
-    }
-    print("{processor}, {cores} cores, {versions}".format(**output["machine"]))
+    rows = {}
+    print_machine()
     print(f"Peers: {', '.join(options.peers) or 'none'}")
     print(HEADING, flush=True)
     for row in options.rows:
-        output["rows"][row] = measure(row, options)
-        print(report(row, output["rows"][row]), flush=True)
-        if options.json:
-            options.json.write_text(json.dumps(output, indent=1) + "\n")
+        rows[row] = measure(row, options)
+        print(report(row, rows[row]), flush=True)
+        write_results(options.json, device=options.device, precision=options.precision, rows=rows)
 
 
 if __name__ == "__main__":

@@ -73,6 +73,21 @@ class Case:
         return samples[1:]
 
 
+def growth_from_here(case: Case) -> Case:
+    """The case, reporting only how far the peak rises above the memory now in use."""
+    forget_peak()
+    baseline = peak_resident_bytes()
+    case.peak_bytes = lambda: peak_resident_bytes() - baseline
+    return case
+
+
+def align_weights(torch_model: Any) -> None:
+    """transformers uses weights where they lie in the file, and unaligned ones halve its speed."""
+    for parameter in torch_model.parameters():
+        if parameter.data_ptr() % 64:
+            parameter.data = parameter.data.clone()
+
+
 def main(factory: str, arguments: str) -> None:
     # Replies get the real standard output to themselves; whatever a library prints goes to stderr.
     replies = os.fdopen(os.dup(1), "w")

@@ -7,12 +7,6 @@ torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 
-@pytest.fixture(autouse=True)
-def _denormals_restored():
-    yield
-    torch.set_flush_denormal(False)
-
-
 def assert_same_work(ours, theirs):
     assert ours.parameters == theirs.parameters
     assert ours.notes["loss"] == pytest.approx(theirs.notes["loss"], rel=1e-4)

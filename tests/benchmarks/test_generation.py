@@ -12,10 +12,7 @@ pytestmark = pytest.mark.usefixtures("quick_compilation")
 def test_the_contenders_do_the_same_work(tmp_path):
     theirs = save_llama(tmp_path, num_hidden_layers=1)
     ours = generation.in_fluxlet(str(tmp_path), 5, "float32")
-    try:
-        assert ours.notes == generation.in_transformers(str(tmp_path), 5, "float32").notes
-    finally:
-        torch.set_flush_denormal(False)
+    assert ours.notes == generation.in_transformers(str(tmp_path), 5, "float32").notes
     assert len(ours.notes["answer"]) == 5
 
     model, windows = fl.models.load(tmp_path), np.arange(16).reshape(2, 8)

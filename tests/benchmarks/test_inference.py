@@ -8,12 +8,6 @@ torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 
-@pytest.fixture(autouse=True)
-def _denormals_restored():
-    yield
-    torch.set_flush_denormal(False)
-
-
 def check(ours, theirs, precision):
     inference.check_answers({OURS: ours.notes["answer"], "peer": theirs.notes["answer"]}, precision)
 
