@@ -7,32 +7,36 @@ theme:
 
 nav:
   - index.md
-  - Guide:
+  - Tasks:
+      - from-scratch.md
+      - fine-tune-text.md
+      - fine-tune-images.md
+      - speed.md
+      - debugging.md
+      - export.md
+  - Topics:
       - models.md
       - layers.md
       - data.md
       - images.md
       - training.md
       - metrics.md
-      - checkpoints.md
-      - steps.md
       - optimisers.md
-      - debugging.md
-      - inspecting.md
-      - speed.md
-      - devices.md
       - saving.md
+      - checkpoints.md
       - pretrained.md
       - torch-weights.md
       - inference.md
       - generation.md
-      - scaling.md
+      - inspecting.md
+      - devices.md
       - gpu.md
-      - export.md
+      - scaling.md
       - migrating.md
-      - process.md
   - Inside:
       - performance.md
+      - steps.md
+      - process.md
       - architecture.md
       - development.md
   - Reference:

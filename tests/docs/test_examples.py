@@ -14,6 +14,10 @@ import numpy as np
 import pytest
 
 import fluxlet as fl
+from fluxlet.models import hub
+from tests.docs import stand_ins
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 ROOT = Path(__file__).parents[2]
 FENCE = re.compile(r"^( *)```([^\n]*)\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
@@ -61,6 +65,20 @@ def namespace(tmp_path, monkeypatch):
     return vars(script)
 
 
+@pytest.fixture
+def tiny_hub(tmp_path, monkeypatch):
+    """A Hugging Face id gives its stand-in, and one that has none is a KeyError."""
+
+    def located(name, revision=None, *, weights=False):
+        folder = Path(name) if Path(name).is_dir() else tmp_path / "hub" / name
+        if not folder.is_dir():
+            stand_ins.write(folder, name)
+        return folder
+
+    monkeypatch.setattr(hub, "located", located)
+
+
+@pytest.mark.usefixtures("tiny_hub")
 @pytest.mark.parametrize("page", each(PAGES))
 def test_page(page, namespace):
     for text, runs in python_blocks(page):
