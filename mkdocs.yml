@@ -16,7 +16,9 @@ nav:
       - export.md
   - Topics:
       - models.md
+      - compiling.md
       - layers.md
+      - losses.md
       - data.md
       - images.md
       - training.md
@@ -28,17 +30,27 @@ nav:
       - torch-weights.md
       - inference.md
       - generation.md
+      - quantization.md
       - inspecting.md
       - devices.md
       - gpu.md
       - scaling.md
       - migrating.md
+      - examples.md
   - Inside:
       - performance.md
       - steps.md
       - process.md
       - architecture.md
+      - internals/compiler.md
+      - internals/rewriting.md
+      - internals/kernels.md
+      - internals/cpu.md
+      - internals/gpu.md
+      - internals/training.md
+      - internals/serving.md
       - development.md
+      - extending.md
   - Reference:
       - reference/fluxlet.md
       - reference/nn.md
