@@ -67,5 +67,5 @@ def test_a_layer_and_its_activation_are_one_kernel_each_way_and_match_pytorch(na
 def test_mistakes_are_named():
     with pytest.raises(ValueError, match=r"groups=4; got \(2, 6\)"):
         ops.group_norm(np.ones((2, 6)), 4)
-    with pytest.raises(ValueError, match=r"weight must have shape \(6,\); got \(3,\)"):
+    with pytest.raises(ValueError, match=r"weight of shape \(6,\).*got \(3,\)"):
         ops.group_norm(np.ones((2, 6)), 3, np.ones(3))

@@ -7,9 +7,8 @@ import jax.numpy as jnp
 
 from fluxlet._jax_internals import Tracer
 from fluxlet.core import as_array
+from fluxlet.core.types import Shape
 from fluxlet.ops.attention import checked_bias, checked_mask
-
-Shape = tuple[int, ...]
 
 
 def cached_mask_and_lengths(

@@ -93,7 +93,7 @@ def _held(node: object) -> Iterator[AnyLayer]:
 
 
 def _warn_of_unclear(left_out: list[AnyLayer], name: str) -> None:
-    """A layer made of several may use its `**options` itself, where a wrapper of one does not."""
+    """Warns of a layer that takes `**options` and holds several: it may want `name` itself."""
     for module in modules(left_out).values():
         if not callable(module) or type(module).__call__.__module__.startswith("fluxlet."):
             continue

@@ -23,7 +23,7 @@ def through_levels(
     return x, jax.tree.map(lambda *parts: jnp.stack(parts), *last)
 
 
-def rows_of(state: Any, depth: int) -> list[Any]:
+def by_level(state: Any, depth: int) -> list[Any]:
     """One array of a stack's state, as one for each level."""
     if state is None:
         return [None] * depth

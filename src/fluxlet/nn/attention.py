@@ -205,9 +205,8 @@ class MultiHeadAttention(Sized):
         return self.output(y.reshape(*y.shape[:2], self.heads * self._head)), weights
 
     def _keys_and_values(self, k: Any, v: Any) -> KeysAndValues:
-        return self._split(self.key, k, self.key_norm), self._split(
-            self.value, k if v is None else v
-        )
+        keys = self._split(self.key, k, self.key_norm)
+        return keys, self._split(self.value, k if v is None else v)
 
     def _split(self, projection: AnyLayer, x: Any, norm: AnyLayer | None = None) -> jax.Array:
         y = projection(x)

@@ -8,7 +8,7 @@ import numpy as np
 
 from fluxlet._checks import checked_size
 from fluxlet._jax_internals import Tracer
-from fluxlet.core import Param, as_array
+from fluxlet.core import as_array
 from fluxlet.nn._layer import Init, Layer, parameter
 from fluxlet.nn.init import normal
 from fluxlet.nn.quantized_weight import rows_of
@@ -39,7 +39,7 @@ class Embedding(Layer):
         self.padding_idx = padding_idx
         self.weight = parameter(self, "init", init, (self.vocab, self.size))
         self.bias = None
-        if padding_idx is not None and callable(init) and not isinstance(init, Param):
+        if padding_idx is not None and callable(init):
             table = np.array(self.weight.value)
             table[padding_idx] = 0
             self.weight.set_value(table)

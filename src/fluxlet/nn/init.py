@@ -20,6 +20,7 @@ import jax
 import numpy as np
 
 from fluxlet.core import numpy_rng
+from fluxlet.core.types import Shape
 
 __all__ = [
     "glorot_normal",
@@ -36,7 +37,6 @@ __all__ = [
     "zeros",
 ]
 
-_Shape = tuple[int, ...]
 _RELU_GAIN = math.sqrt(2)
 
 
@@ -51,7 +51,7 @@ def _initialiser(draw: Callable[..., np.ndarray]) -> Callable[..., Any]:
     return initialise
 
 
-def _checked_shape(name: str, shape: Any) -> _Shape:
+def _checked_shape(name: str, shape: Any) -> Shape:
     sizes = tuple(shape) if isinstance(shape, tuple | list) else (shape,)
     if not all(isinstance(size, numbers.Integral) for size in sizes):
         raise TypeError(
@@ -61,75 +61,75 @@ def _checked_shape(name: str, shape: Any) -> _Shape:
     return sizes
 
 
-def _fans(shape: _Shape) -> tuple[int, int]:
+def _fans(shape: Shape) -> tuple[int, int]:
     """How many inputs feed an output, and how many outputs an input feeds; at least 1 each."""
     return max(math.prod(shape[:-1]), 1), max(math.prod(shape[:-2] + shape[-1:]), 1)
 
 
-def _uniform(shape: _Shape, std: float) -> np.ndarray:
+def _uniform(shape: Shape, std: float) -> np.ndarray:
     values = numpy_rng().random(shape, np.float32)
     values -= 0.5
     values *= std * math.sqrt(12)
     return values
 
 
-def _normal(shape: _Shape, std: float) -> np.ndarray:
+def _normal(shape: Shape, std: float) -> np.ndarray:
     values = numpy_rng().standard_normal(shape, np.float32)
     values *= std
     return values
 
 
 @_initialiser
-def zeros(shape: _Shape) -> Any:
+def zeros(shape: Shape) -> Any:
     """All 0."""
     return np.zeros(shape, np.float32)
 
 
 @_initialiser
-def ones(shape: _Shape) -> Any:
+def ones(shape: Shape) -> Any:
     """All 1."""
     return np.ones(shape, np.float32)
 
 
 @_initialiser
-def normal(shape: _Shape, *, mean: float = 0.0, std: float = 1.0) -> Any:
+def normal(shape: Shape, *, mean: float = 0.0, std: float = 1.0) -> Any:
     """Normal numbers."""
     return _normal(shape, std) + mean
 
 
 @_initialiser
-def glorot_uniform(shape: _Shape, *, gain: float = 1.0) -> Any:
+def glorot_uniform(shape: Shape, *, gain: float = 1.0) -> Any:
     """Uniform, with variance `gain**2 * 2 / (fan_in + fan_out)`. Also known as Xavier's."""
     return _uniform(shape, gain * math.sqrt(2 / sum(_fans(shape))))
 
 
 @_initialiser
-def glorot_normal(shape: _Shape, *, gain: float = 1.0) -> Any:
+def glorot_normal(shape: Shape, *, gain: float = 1.0) -> Any:
     """Normal, with variance `gain**2 * 2 / (fan_in + fan_out)`."""
     return _normal(shape, gain * math.sqrt(2 / sum(_fans(shape))))
 
 
 @_initialiser
-def kaiming_uniform(shape: _Shape, *, gain: float = _RELU_GAIN) -> Any:
+def kaiming_uniform(shape: Shape, *, gain: float = _RELU_GAIN) -> Any:
     """Uniform, with variance `gain**2 / fan_in`. The default gain suits ReLU."""
     return _uniform(shape, gain / math.sqrt(_fans(shape)[0]))
 
 
 @_initialiser
-def kaiming_normal(shape: _Shape, *, gain: float = _RELU_GAIN) -> Any:
+def kaiming_normal(shape: Shape, *, gain: float = _RELU_GAIN) -> Any:
     """Normal, with variance `gain**2 / fan_in`. The default gain suits ReLU."""
     return _normal(shape, gain / math.sqrt(_fans(shape)[0]))
 
 
 @_initialiser
-def lecun_normal(shape: _Shape, *, gain: float = 1.0) -> Any:
+def lecun_normal(shape: Shape, *, gain: float = 1.0) -> Any:
     """Normal, with variance `gain**2 / fan_in`. It suits SELU."""
     return _normal(shape, gain / math.sqrt(_fans(shape)[0]))
 
 
 @_initialiser
 def truncated_normal(
-    shape: _Shape, *, mean: float = 0.0, std: float = 1.0, low: float = -2.0, high: float = 2.0
+    shape: Shape, *, mean: float = 0.0, std: float = 1.0, low: float = -2.0, high: float = 2.0
 ) -> Any:
     """Normal numbers that lie in `[low, high]`: values, as in PyTorch, not multiples of `std`."""
     from scipy.stats import truncnorm  # JAX depends on SciPy.
@@ -149,7 +149,7 @@ def truncated_normal(
 
 
 @_initialiser
-def orthogonal(shape: _Shape, *, gain: float = 1.0) -> Any:
+def orthogonal(shape: Shape, *, gain: float = 1.0) -> Any:
     """As a matrix `(fan_in, out)`, it has orthonormal columns or rows, whichever are fewer."""
     _require_matrix("orthogonal", shape)
     rows, columns = math.prod(shape[:-1]), shape[-1]
@@ -160,7 +160,7 @@ def orthogonal(shape: _Shape, *, gain: float = 1.0) -> Any:
 
 
 @_initialiser
-def sparse(shape: _Shape, *, sparsity: float = 0.9, std: float = 0.01) -> Any:
+def sparse(shape: Shape, *, sparsity: float = 0.9, std: float = 0.01) -> Any:
     """Normal, with a share `sparsity` of each input's weights, rounded up, set to 0."""
     _require_matrix("sparse", shape)
     if not 0 <= sparsity <= 1:
@@ -171,7 +171,7 @@ def sparse(shape: _Shape, *, sparsity: float = 0.9, std: float = 0.01) -> Any:
 
 
 @_initialiser
-def identity(shape: _Shape, *, gain: float = 1.0) -> Any:
+def identity(shape: Shape, *, gain: float = 1.0) -> Any:
     """Makes a dense layer, or an ungrouped convolution with `"same"` padding, change nothing."""
     _require_matrix("identity", shape)
     values = np.zeros(shape, np.float32)
@@ -180,6 +180,6 @@ def identity(shape: _Shape, *, gain: float = 1.0) -> Any:
     return values
 
 
-def _require_matrix(name: str, shape: _Shape) -> None:
+def _require_matrix(name: str, shape: Shape) -> None:
     if len(shape) < 2:
         raise ValueError(f"{name} needs a shape (in, out) or (*kernel, in, out); got {shape}.")

@@ -64,7 +64,7 @@ class Adapter(Module):
         return jnp.matmul(as_array(self.a), self._scaled_b(), precision="highest")
 
     def options(self) -> str:
-        """As `lora` was given them."""
+        """The arguments of `lora` that made this adapter, as text."""
         rank, words = self.a.shape[-1], ""
         with eagerly():
             scale = self.scale.value

@@ -89,7 +89,7 @@ def _checked_base(base: float) -> float:
 
 
 def _checked_frequencies(frequencies: Sequence[float] | np.ndarray) -> tuple[float, ...]:
-    """As Python's floats, which no cast of the model rounds."""
+    """`frequencies` as Python's floats, which no cast of the model rounds."""
     numbers = np.asarray(frequencies, np.float64)
     if numbers.ndim != 1 or not np.isfinite(numbers).all():
         raise ValueError(f"Expected one finite frequency for each pair of features; got {numbers}.")

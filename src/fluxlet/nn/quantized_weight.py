@@ -12,7 +12,7 @@ from fluxlet.core import Param, Transposed, as_array
 from fluxlet.core.arrays import type_text
 from fluxlet.core.handles.arithmetic import Arithmetic
 from fluxlet.core.model.printing import Printed
-from fluxlet.ops.activations import FUSABLE, Activation
+from fluxlet.ops.activations import Activation, if_fusable
 from fluxlet.ops.dense import dense
 from fluxlet.ops.indexing import narrowed, take_rows
 from fluxlet.ops.kernels.quantized import dequantize, quantized_dense
@@ -111,7 +111,7 @@ def affine(x: jax.Array, weight: Any, bias: Any, activation: Activation | None) 
     b = None if bias is None else as_array(bias)
     if b is not None and (b.shape, b.dtype) != (weight.shape[1:], x.dtype):
         return dense(x, weight, bias, activation)
-    fused = activation if any(activation is f for f in FUSABLE.values()) else None
+    fused = if_fusable(activation)
     (y,) = quantized_dense(
         x[None] if x.ndim == 1 else x,
         weight.codes.base.value,

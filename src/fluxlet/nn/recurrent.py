@@ -14,19 +14,17 @@ import jax.numpy as jnp
 
 from fluxlet._checks import checked_callable, checked_count, checked_size
 from fluxlet._jax_internals import Tracer
-from fluxlet.core import RandomStream, as_array, scan
+from fluxlet.core import RandomStream, as_array
 from fluxlet.nn._arguments import check_last_axes
 from fluxlet.nn._layer import Init, Weighted, parameter
-from fluxlet.nn._recurrent_stack import rows_of, through_levels
+from fluxlet.nn._recurrent_stack import by_level, through_levels
 from fluxlet.nn.dropout import dropped_by
 from fluxlet.nn.init import glorot_uniform, zeros
-from fluxlet.ops import activations
 from fluxlet.ops.activations import Activation, tanh
-from fluxlet.ops.dense import dense
 from fluxlet.ops.dropout import checked_probability
 from fluxlet.ops.dtypes import widened
-from fluxlet.ops.indexing import checked_lengths, without_padding
-from fluxlet.ops.recurrent import gru, lstm, projected_lstm
+from fluxlet.ops.indexing import checked_lengths
+from fluxlet.ops.recurrent import elman, gru, lstm, projected_lstm
 
 _WEIGHTS = ("weight", "hidden_weight", "bias")
 _SETTINGS = ("in_features", "hidden", "activation", "layers", "dropout", "proj_size", "bias")
@@ -102,13 +100,8 @@ class _Elman(_Recurrence):
         super().__init__(in_features, hidden, bias=bias, init=init, hidden_init=hidden_init)
 
     def _run(self, x: jax.Array, state: Any, lengths: jax.Array | None) -> tuple[jax.Array, Any]:
-        inputs = dense(without_padding(x, lengths), self.weight, self.bias)
-        # The weight's gradient sums over the steps, which half precision could not do for long.
-        h, weight = self._initial(state, x), widened(self.hidden_weight)
-        if any(self.activation is own for own in vars(activations).values()):
-            return _cached_unroll(jax.lax.scan, self.activation, inputs, h, weight, lengths)
-        # Any other may read handles or settings, which JAX's cache cannot see.
-        return _unroll(scan, self.activation, inputs, h, weight, lengths)
+        weights = self.weight, self.hidden_weight, self.bias
+        return elman(x, self._initial(state, x), *weights, self.activation, lengths)
 
 
 class _LongShortTerm(_Recurrence):
@@ -158,10 +151,8 @@ class _OverSequence(_Recurrence):
         self, level: Callable[[Any], "_OverSequence"], in_features: Any, layers: int, dropout: float
     ) -> bool:
         """Whether this is a stack. If so, `level` makes each of its layers from an input size."""
-        layers, dropout = (
-            checked_size(self, "layers", layers),
-            checked_probability(dropout, "dropout"),
-        )
+        layers = checked_size(self, "layers", layers)
+        dropout = checked_probability(dropout, "dropout")
         if layers == 1:
             if dropout:
                 message = (
@@ -194,7 +185,7 @@ class _OverSequence(_Recurrence):
         return {name: settings[name] for name in _SETTINGS if name in settings}
 
     def _states_by_level(self, state: Any) -> list[Any]:
-        return rows_of(state, self.layers)
+        return by_level(state, self.layers)
 
     def _between_levels(self, x: jax.Array) -> jax.Array:
         return dropped_by(self, x, self.dropout)
@@ -290,7 +281,7 @@ class LSTM(_OverSequence, _LongShortTerm):
             super().__init__(in_features, hidden, **options)
 
     def _states_by_level(self, state: Any) -> list[Any]:
-        return list(zip(*(rows_of(part, self.layers) for part in _pair(state)), strict=True))
+        return list(zip(*(by_level(part, self.layers) for part in _pair(state)), strict=True))
 
 
 class GRU(_OverSequence, _Gated):
@@ -333,27 +324,3 @@ def _pair(state: Any) -> Any:
     if state is not None and not (isinstance(state, tuple | list) and len(state) == 2):
         raise TypeError(f"Expected the state as a pair (h, c); got a {type(state).__name__}.")
     return state or (None, None)
-
-
-def _unroll(
-    loop: Any,
-    activation: Activation,
-    inputs: jax.Array,
-    h: jax.Array,
-    weight: jax.Array,
-    lengths: jax.Array | None,
-) -> tuple[jax.Array, jax.Array]:
-    def advance(h: jax.Array, now: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        time, x = now
-        new = activation(x + dense(h, weight.astype(h.dtype)))
-        if lengths is None:
-            return new, new
-        live = (time < lengths)[:, None]
-        return jnp.where(live, new, h), jnp.where(live, new, 0)
-
-    h, outputs = loop(advance, h, (jnp.arange(inputs.shape[1]), inputs.swapaxes(0, 1)))
-    return outputs.swapaxes(0, 1), h
-
-
-# Without it, every uncompiled call would compile the loop again.
-_cached_unroll = jax.jit(_unroll, static_argnums=(0, 1))

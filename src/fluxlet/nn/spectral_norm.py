@@ -15,7 +15,7 @@ from fluxlet.nn.embedding import Embedding
 from fluxlet.ops.dtypes import widened
 from fluxlet.ops.normalize import normalize
 
-# PyTorch's number.
+# As in PyTorch.
 _FIRST_ITERATIONS = 15
 _DEFAULTS = {"name": "weight", "n_power_iterations": 1, "eps": 1e-12}
 
@@ -92,7 +92,7 @@ def _as_matrix(layer: object, weight: Any) -> Any:
 
 
 def _is_stored_turned(layer: object) -> bool:
-    """Either way round gives the same singular value. A table or a user's matrix loads as it is."""
+    """Whether its matrix is the transpose of PyTorch's. A table's or a user's own is not."""
     return isinstance(layer, Layer) and not isinstance(layer, Embedding)
 
 

@@ -42,6 +42,16 @@ def _fusable(formula: Activation) -> Activation:
     return activation
 
 
+def if_fusable(activation: Activation | None) -> Activation | None:
+    """`activation` if it is in `FUSABLE`, and otherwise None."""
+    return activation if any(activation is each for each in FUSABLE.values()) else None
+
+
+def activation_name(activation: Activation | None) -> str:
+    """What the C++ kernels call a fusable activation, or the lack of one."""
+    return "identity" if activation is None else activation.__name__
+
+
 def _rounded_once(formula: Activation) -> Activation:
     """Evaluates `formula` in at least float32, and returns the input's type."""
 

@@ -15,7 +15,7 @@ from fluxlet.ops.kernels import attention as kernels
 from fluxlet.ops.kernels.plain_attention import scores_of, with_lengths
 
 with_ordinary_keys = jax.make_user_context(default_value=False)
-"""Called with True, a block whose hidden keys are like any others, so a GPU need not clear them."""
+"""`with with_ordinary_keys(True)` promises finite hidden keys, which a GPU then need not clear."""
 
 
 def attention(
@@ -35,8 +35,8 @@ def attention(
     """`softmax(scale * q kᵀ + bias) v` for each head, of shape `(N, T, heads, d_v)`.
 
     A query that may attend to no key gives zeros, and finite gradients. The scores are not stored,
-    so memory grows only linearly with the length. Hidden keys may hold
-    anything, but hidden values must be finite, since they may be multiplied by zero.
+    so memory grows only linearly with the length. Hidden keys may hold anything, but hidden values
+    must be finite, since they may be multiplied by zero.
 
     Args:
         q: Queries, `(N, T, heads, d)`.
@@ -119,7 +119,7 @@ def _window(window: int | None, shape: tuple[int, ...]) -> int:
 
 
 def _lengths(key_lengths: Any, shape: tuple[int, ...]) -> jax.Array | None:
-    """Traced ones are not checked, and cuDNN would read as far as they say."""
+    """Clipped, since traced lengths are not checked, and cuDNN would read as far as they say."""
     if key_lengths is None:
         return None
     batch, *_, keys = shape

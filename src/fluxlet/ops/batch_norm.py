@@ -1,14 +1,15 @@
 """Batch normalisation."""
 
 import numbers
-from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from fluxlet.ops.activations import relu
+from fluxlet.core.types import ArrayLike
+from fluxlet.ops.activations import Activation, relu
 from fluxlet.ops.dtypes import as_float, widened
 from fluxlet.ops.kernels.batch_norm import batch_moments, normalize, plain_normalize
+from fluxlet.ops.per_channel import per_channel
 
 
 def batch_norm(
@@ -19,7 +20,7 @@ def batch_norm(
     mean: Any = None,
     var: Any = None,
     eps: float = 1e-5,
-    activation: Callable[[jax.Array], jax.Array] | None = None,
+    activation: Activation | None = None,
     return_stats: bool = False,
 ) -> Any:
     """`activation((x - mean) / sqrt(var + eps) * weight + bias)` for `x` of shape `(N, ..., C)`.
@@ -37,7 +38,7 @@ def batch_norm(
     if (mean is None) != (var is None):
         raise ValueError("batch_norm needs both mean and var, or neither")
     given = {"weight": weight, "bias": bias, "mean": mean, "var": var}
-    weight, bias, mean, var = (_per_channel(x, *entry) for entry in given.items())
+    weight, bias, mean, var = (_wide_per_channel(x, *entry) for entry in given.items())
     own_moments, fused = mean is None, relu if activation is relu else None
     if own_moments:
         mean, var = batch_moments(x)
@@ -50,15 +51,6 @@ def batch_norm(
     return (y, mean, var) if return_stats else y
 
 
-def _per_channel(x: jax.Array, name: str, value: Any) -> Any:
-    if value is None:
-        return None
-    array = widened(value)
-    if array.shape == x.shape[-1:]:
-        return array
-    channels_first = array.shape == x.shape[1:2]
-    repair = "; it looks channels-first, so try jnp.moveaxis(x, 1, -1)" if channels_first else ""
-    raise ValueError(
-        f"batch_norm expects {name} of shape {x.shape[-1:]} for an input of shape {x.shape}, "
-        f"but got {array.shape}{repair}"
-    )
+def _wide_per_channel(x: jax.Array, name: str, values: ArrayLike | None) -> jax.Array | None:
+    checked = per_channel("batch_norm", name, values, x)
+    return None if checked is None else widened(checked)

@@ -3,13 +3,13 @@
 Data is `(N, *spatial, C)` and a filter is `(*kernel, in // groups, out)`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from fluxlet.ops.activations import relu
+from fluxlet.ops.activations import Activation, relu
 from fluxlet.ops.dtypes import as_float, repeated_over, widened
 from fluxlet.ops.kernels.conv.epilogue import convolve_bias_relu
 from fluxlet.ops.kernels.conv.primitive import convolve, data_gradient, filter_gradient
@@ -51,7 +51,7 @@ def conv_bias_act(
     x: Any,
     w: Any,
     b: Any,
-    activation: Callable[[jax.Array], jax.Array] | None = None,
+    activation: Activation | None = None,
     *,
     z: Any = None,
     alpha: Any = 1,

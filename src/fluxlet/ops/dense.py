@@ -1,19 +1,16 @@
 """The affine map of a dense layer."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from fluxlet.core import Transposed, as_array
-from fluxlet.ops.activations import FUSABLE
+from fluxlet.ops.activations import Activation, if_fusable
 from fluxlet.ops.kernels import dense as kernels
 
 
-def dense(
-    x: Any, w: Any, b: Any = None, activation: Callable[[jax.Array], jax.Array] | None = None
-) -> jax.Array:
+def dense(x: Any, w: Any, b: Any = None, activation: Activation | None = None) -> jax.Array:
     """`activation(x @ w + b)` for `x` of shape `(..., in)`, `w` `(in, out)` and `b` `(out,)`.
 
     A weight given as the view `param.T` is used where it lies, with no transposed copy.
@@ -24,7 +21,7 @@ def dense(
     _check_shapes(x, w.shape[::-1] if transposed else w.shape, b)
     dtype = jnp.result_type(*(array for array in (x, w, b) if array is not None))
     if jnp.issubdtype(dtype, jnp.floating) and x.ndim > 1:
-        fused = activation if any(activation is f for f in FUSABLE.values()) else None
+        fused = if_fusable(activation)
         x, w, b = x.astype(dtype), w.astype(dtype), None if b is None else b.astype(dtype)
         (y,) = kernels.dense(x, w, b, transposed=transposed, activation=fused)
     else:

@@ -6,15 +6,7 @@ import jax
 
 from fluxlet.ops.dtypes import as_float
 from fluxlet.ops.kernels import group_norm as kernels
-
-
-def _per_channel(name: str, values: Any, x: jax.Array) -> jax.Array | None:
-    if values is None:
-        return None
-    values = as_float(values)
-    if values.shape != x.shape[-1:]:
-        raise ValueError(f"group_norm's {name} must have shape {x.shape[-1:]}; got {values.shape}.")
-    return values
+from fluxlet.ops.per_channel import per_channel
 
 
 def group_norm(
@@ -30,7 +22,9 @@ def group_norm(
             f"group_norm expects (N, *spatial, C) with C a multiple of groups={groups}; "
             f"got {x.shape}."
         )
-    inputs = x, _per_channel("weight", weight, x), _per_channel("bias", bias, x), None
+    weight = per_channel("group_norm", "weight", weight, x)
+    bias = per_channel("group_norm", "bias", bias, x)
+    inputs = x, weight, bias, None
     if x.ndim == 2 or not isinstance(eps, int | float):
         return kernels.plain_group_norm(*inputs, groups=groups, eps=eps, activation=None)[0]
     return kernels.group_norm(*inputs, groups=int(groups), eps=float(eps), activation=None)[0]

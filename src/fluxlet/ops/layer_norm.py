@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from fluxlet.core import as_array
 from fluxlet.ops.kernels import layer_norm as kernels
+from fluxlet.ops.per_channel import per_channel
 
 
 def layer_norm(x: Any, weight: Any = None, bias: Any = None, *, eps: float = 1e-5) -> jax.Array:
@@ -20,15 +21,15 @@ def layer_norm(x: Any, weight: Any = None, bias: Any = None, *, eps: float = 1e-
         [[-1.0, 1.0]]
     """
     x = _checked_input("layer_norm", x)
-    weight = _per_feature("layer_norm", "weight", weight, x)
-    bias = _per_feature("layer_norm", "bias", bias, x)
+    weight = per_channel("layer_norm", "weight", weight, x)
+    bias = per_channel("layer_norm", "bias", bias, x)
     return _normalise(x, weight, bias, eps=eps, centre=True)
 
 
 def rms_norm(x: Any, weight: Any = None, *, eps: float = 1e-6) -> jax.Array:
     """`x / sqrt(mean(x²) + eps) * weight` over the last axis; `weight` is `(features,)`."""
     x = _checked_input("rms_norm", x)
-    return _normalise(x, _per_feature("rms_norm", "weight", weight, x), None, eps=eps, centre=False)
+    return _normalise(x, per_channel("rms_norm", "weight", weight, x), None, eps=eps, centre=False)
 
 
 def _normalise(
@@ -46,15 +47,3 @@ def _checked_input(op: str, x: Any) -> jax.Array:
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(f"{op} expects a floating-point input, but got {x.dtype}")
     return x
-
-
-def _per_feature(op: str, name: str, value: Any, x: jax.Array) -> jax.Array | None:
-    if value is None:
-        return None
-    value = as_array(value)
-    if value.shape != x.shape[-1:]:
-        raise ValueError(
-            f"{op} expects a {name} of shape {x.shape[-1:]} for an input of shape {x.shape}, "
-            f"but got {value.shape}; features go last"
-        )
-    return value

@@ -1,5 +1,6 @@
 """Pooling over one to three spatial axes of `(N, *spatial, C)`."""
 
+import functools
 import math
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from fluxlet._checks import check_not_traced
 from fluxlet.ops.dtypes import as_float, widened
 from fluxlet.ops.indexing import checked_indices, narrowed
-from fluxlet.ops.kernels import pooling as native
+from fluxlet.ops.kernels import pooling as kernels
 from fluxlet.ops.kernels.sliding_windows import at_pixels, winners
 from fluxlet.ops.resampling import pad
 from fluxlet.ops.windows import Axis, Padding, Sizes, Window, padding_pairs, per_axis
@@ -37,7 +38,7 @@ def max_pool(
     """
     x = as_float(x)
     checked = _window(x, window, stride, padding, dilation, ceil_mode)
-    (y,) = native.max_pool(x, window=checked)
+    (y,) = kernels.max_pool(x, window=checked)
     return (y, winners(x, checked)) if return_indices else y
 
 
@@ -61,7 +62,7 @@ def mean_pool(
         # The kernel counts all of its padding or none, so the part that counts becomes input.
         x, count_include_pad = pad(x, asked), False
         checked = Window(tuple(map(_with_padding_as_input, checked.axes, asked)))
-    return native.mean_pool(x, window=checked, count_padding=bool(count_include_pad))[0]
+    return kernels.mean_pool(x, window=checked, count_padding=bool(count_include_pad))[0]
 
 
 def lp_pool(
@@ -135,7 +136,7 @@ def max_pool_grad(
     """The gradient of `sum(dy * max_pool(x, window))` for `x`."""
     x = as_float(x)
     checked = _window(x, window, stride, padding, dilation, ceil_mode)
-    return native.max_pool_gradient(_cotangent(dy, x, checked), x, window=checked)[0]
+    return kernels.max_pool_gradient(_cotangent(dy, x, checked), x, window=checked)[0]
 
 
 def mean_pool_grad(
@@ -153,13 +154,16 @@ def mean_pool_grad(
     checked = _window(x, window, stride, padding, 1, ceil_mode)
     dy = _cotangent(dy, x, checked)
     if ceil_mode:
-        options: Any = {
-            "stride": stride,
-            "padding": padding,
-            "count_include_pad": count_include_pad,
-        }
-        return jax.vjp(lambda x: mean_pool(x, window, ceil_mode=True, **options), x)[1](dy)[0]
-    return native.mean_pool_gradient(dy, window=checked, count_padding=bool(count_include_pad))[0]
+        pool = functools.partial(
+            mean_pool,
+            window=window,
+            stride=stride,
+            padding=padding,
+            count_include_pad=count_include_pad,
+            ceil_mode=True,
+        )
+        return jax.vjp(pool, x)[1](dy)[0]
+    return kernels.mean_pool_gradient(dy, window=checked, count_padding=bool(count_include_pad))[0]
 
 
 def _rank(x: jax.Array, size: Sizes) -> int:

@@ -1,17 +1,63 @@
-"""The LSTM and the GRU over whole sequences."""
+"""Elman's network, the LSTM and the GRU over whole sequences."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from fluxlet.core import as_array
+from fluxlet.core import as_array, scan
+from fluxlet.ops import activations
+from fluxlet.ops.activations import Activation
 from fluxlet.ops.dense import dense
 from fluxlet.ops.dtypes import as_float, widened
 from fluxlet.ops.indexing import checked_lengths, without_padding
 from fluxlet.ops.kernels.recurrent import recur, recur_projected
 from fluxlet.ops.kernels.recurrent_cells import GRU, LSTM, Cell
+
+
+def elman(
+    x: jax.Array,
+    h: jax.Array,
+    input_weight: Any,
+    hidden_weight: Any,
+    bias: Any,
+    activation: Activation,
+    lengths: jax.Array | None,
+) -> tuple[jax.Array, jax.Array]:
+    """As `lstm`, for checked inputs and `h = activation(x @ w + h @ hidden_weight + bias)`."""
+    inputs = dense(without_padding(x, lengths), input_weight, bias)
+    # The weight's gradient sums over the steps, which half precision could not do for long.
+    weight = widened(hidden_weight)
+    if any(activation is own for own in vars(activations).values()):
+        return _cached_unroll(jax.lax.scan, activation, inputs, h, weight, lengths)
+    # Any other may read handles or settings, which JAX's cache cannot see.
+    return _unroll(scan, activation, inputs, h, weight, lengths)
+
+
+def _unroll(
+    loop: Callable[..., tuple[jax.Array, jax.Array]],
+    activation: Activation,
+    inputs: jax.Array,
+    h: jax.Array,
+    weight: jax.Array,
+    lengths: jax.Array | None,
+) -> tuple[jax.Array, jax.Array]:
+    def advance(h: jax.Array, now: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        time, x = now
+        new = activation(x + dense(h, weight.astype(h.dtype)))
+        if lengths is None:
+            return new, new
+        live = (time < lengths)[:, None]
+        return jnp.where(live, new, h), jnp.where(live, new, 0)
+
+    h, outputs = loop(advance, h, (jnp.arange(inputs.shape[1]), inputs.swapaxes(0, 1)))
+    return outputs.swapaxes(0, 1), h
+
+
+# Without it, every uncompiled call would compile the loop again.
+_cached_unroll = jax.jit(_unroll, static_argnums=(0, 1))
 
 
 def lstm(

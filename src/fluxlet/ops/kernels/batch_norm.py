@@ -1,12 +1,12 @@
 """BatchNorm's kernels. Each direction is sums, then a pass over the data, with a psum between."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from fluxlet.ops.activations import Activation, relu
+from fluxlet.ops.activations import Activation, activation_name, relu
 from fluxlet.ops.dtypes import widened
 from fluxlet.ops.kernels.cpu import library
 from fluxlet.ops.kernels.cpu.backend import EVERY_FLOAT, CpuLibrary, in_float32
@@ -18,7 +18,6 @@ from fluxlet.ops.kernels.gpu.arranged import on_gpus, stored
 from fluxlet.ops.kernels.norm_ending import (
     Upstream,
     finished,
-    name_of,
     per_channel_zeros,
     results_and_witness,
 )
@@ -76,41 +75,61 @@ batch_moments = with_backward("batch_moments", _moments_forward, _moments_backwa
 """The mean and the biased variance of each channel."""
 
 
-def _scale(var: Array, weight: Array | None, eps: Any) -> Array:
-    scale = jax.lax.rsqrt(var + eps)
-    return scale if weight is None else scale * weight
+class _Norm(NamedTuple):
+    """The first arguments of both kernels. Then comes a residual, or an `Upstream`'s arrays."""
+
+    x: Array
+    mean: Array
+    var: Array
+    weight: Array | None
+    bias: Array | None
+
+    def scale(self, eps: float) -> Array:
+        scale = jax.lax.rsqrt(self.var + eps)
+        return scale if self.weight is None else scale * self.weight
+
+    def normed(self, eps: float) -> Array:
+        y = (widened(self.x) - _over(self.x, self.mean)) * _over(self.x, self.scale(eps))
+        return y if self.bias is None else y + _over(self.x, self.bias)
+
+    def standard(self, eps: float) -> Array:
+        return self._replace(weight=None, bias=None).normed(eps)
+
+    def for_library(self) -> list[Array | None]:
+        return [self.x, *map(in_float32, self[1:])]
 
 
-def _normed(x: Array, mean: Array, var: Array, weight: Any, bias: Any, eps: Any) -> Array:
-    y = (widened(x) - _over(x, mean)) * _over(x, _scale(var, weight, eps))
-    return y if bias is None else y + _over(x, bias)
+def _norm_and_upstream(arrays: Sequence[Any]) -> tuple[_Norm, Upstream]:
+    count = len(_Norm._fields)
+    return _Norm(*arrays[:count]), Upstream(*arrays[count:])
 
 
-def plain_normalize(x: Array, *others: Any, eps: Any, activation: Activation | None) -> Arrays:
-    """The definition. `others` are mean, var, weight, bias and residual."""
-    *per_channel, residual = others
-    return (finished(_normed(x, *per_channel, eps), residual, activation).astype(x.dtype),)  # type: ignore[call-arg]
+def plain_normalize(*arrays: Any, eps: float, activation: Activation | None) -> Arrays:
+    """The definition. The `arrays` are x, mean, var, weight, bias and residual."""
+    norm, residual = _Norm(*arrays[:-1]), arrays[-1]
+    return (finished(norm.normed(eps), residual, activation).astype(norm.x.dtype),)
 
 
 def _normalize_on_gpu(*arrays: Any, **options: Any) -> Arrays:
-    results = plain_normalize(*arrays, **options)
-    return results if arrays[-1] is None else stored(results)
+    results, residual = plain_normalize(*arrays, **options), arrays[-1]
+    return results if residual is None else stored(results)
 
 
-def _native_normalize(x: Array, *others: Any, eps: float, activation: Activation | None) -> Any:
-    inputs = [x, *map(in_float32, others[:4]), others[4]]
-    return library.call("batch_normalize", inputs, [x], eps=eps, activation=name_of(activation))
+def _native_normalize(*arrays: Any, eps: float, activation: Activation | None) -> Sequence[Array]:
+    norm, residual = _Norm(*arrays[:-1]), arrays[-1]
+    inputs, name = [*norm.for_library(), residual], activation_name(activation)
+    return library.call("batch_normalize", inputs, [norm.x], eps=eps, activation=name)
 
 
 def _gradients(
-    x: Array, *others: Any, eps: float, activation: Activation | None, own_moments: bool
+    *arrays: Any, eps: float, activation: Activation | None, own_moments: bool
 ) -> Arrays:
-    """Those of weight, bias and x. `others` are mean, var, weight, bias and an `Upstream`'s."""
-    (mean, var, weight, bias), upstream = others[:4], Upstream(*others[4:])
-    passed = upstream.passed(_normed(x, mean, var, weight, bias, eps), activation)
-    standard, axes = _normed(x, mean, var, None, None, eps), range(x.ndim - 1)
+    """Those of weight, bias and x."""
+    norm, upstream = _norm_and_upstream(arrays)
+    x, axes = norm.x, range(norm.x.ndim - 1)
+    passed, standard = upstream.passed(norm.normed(eps), activation), norm.standard(eps)
     sums = (passed * standard).sum(axes), passed.sum(axes)
-    dx = _input_gradient(passed, standard, _scale(var, weight, eps), sums if own_moments else None)
+    dx = _input_gradient(passed, standard, norm.scale(eps), sums if own_moments else None)
     dweight, dbias = (each.astype(widened(x).dtype) for each in sums)  # Statistics may be wider.
     return upstream.with_passed((dweight, dbias, dx.astype(x.dtype)), passed.astype(x.dtype))
 
@@ -124,41 +143,44 @@ def _input_gradient(passed: Array, standard: Array, scale: Array, sums: Arrays |
 
 
 def _gradients_on_gpu(
-    x: Array, *others: Any, eps: float, activation: Activation | None, own_moments: bool
+    *arrays: Any, eps: float, activation: Activation | None, own_moments: bool
 ) -> Arrays:
     """Each pass reads its own `x`, and so computes again what it needs of the forward pass."""
-    x, witness = stored((x, others[6]))
-    (mean, var, weight, bias), upstream = others[:4], Upstream(others[4], others[5], witness)
+    norm, upstream = _norm_and_upstream(arrays)
+    x, witness = stored((norm.x, upstream.witness))
+    upstream = upstream._replace(witness=witness)
 
     def passed_and_standard(x: Array) -> tuple[Array, Array]:
-        passed = upstream.passed(_normed(x, mean, var, weight, bias, eps), activation)
-        return passed, _normed(x, mean, var, None, None, eps)
+        again = norm._replace(x=x)
+        return upstream.passed(again.normed(eps), activation), again.standard(eps)
 
     passed, standard = passed_and_standard(x)
     sums = reductions.sums((passed * standard, passed), range(x.ndim - 1))
     narrow = passed.astype(x.dtype)
-    if upstream.witness is None:
+    if witness is None:
         passed, standard = passed_and_standard(stored(x) if own_moments else x)
     else:  # The residual's gradient is stored anyway, and saves reading three arrays again.
         narrow, x = stored((narrow, x))
-        passed, standard = widened(narrow), _normed(x, mean, var, None, None, eps)
-    dx = _input_gradient(passed, standard, _scale(var, weight, eps), sums if own_moments else None)
+        passed, standard = widened(narrow), norm._replace(x=x).standard(eps)
+    dx = _input_gradient(passed, standard, norm.scale(eps), sums if own_moments else None)
     return upstream.with_passed((*sums, dx.astype(x.dtype)), narrow)
 
 
-def _native_gradients(
-    x: Array, *others: Any, eps: float, activation: Activation | None, own_moments: bool
-) -> Arrays:
-    norm, upstream = [x, *map(in_float32, others[:4])], Upstream(*others[4:])
-    options = {"eps": eps, "activation": activation}
-    if own_moments:
-        return _two_passes(norm, upstream, **options)  # type: ignore[arg-type]
-    outputs, store = _gradients_outline(x, *others), upstream.witness is not None
+def _native_gradients(*arrays: Any, own_moments: bool, **options: Any) -> Arrays:
+    norm, upstream = _norm_and_upstream(arrays)
+    passes = _two_passes if own_moments else _one_pass
+    return passes(norm.for_library(), upstream, **options)
+
+
+def _one_pass(norm: list[Any], upstream: Upstream, **options: Any) -> Arrays:
+    outputs, store = upstream.outline(norm[0]), upstream.witness is not None
     dweight, dbias, *large = _sums("fixed_norm_gradient", norm, upstream, outputs, store, **options)
     return *sum_over_shards((dweight, dbias)), *large
 
 
-def _two_passes(norm: list[Any], upstream: Upstream, *, eps: float, activation: Any) -> Arrays:
+def _two_passes(
+    norm: list[Any], upstream: Upstream, *, eps: float, activation: Activation | None
+) -> Arrays:
     x, has_residual = norm[0], upstream.witness is not None
     # Storing spares the second pass an exponential, but in half precision it would round twice.
     store = has_residual or (activation not in (None, relu) and x.dtype == jnp.float32)
@@ -172,9 +194,9 @@ def _two_passes(norm: list[Any], upstream: Upstream, *, eps: float, activation: 
         "batch_norm_gradient",
         [*norm, dy, *sums],
         [x],
-        in_place={5: 0} if activation and not has_residual else {},
+        in_place={len(norm): 0} if activation and not has_residual else {},
         eps=eps,
-        activation=name_of(None if store else activation),
+        activation=activation_name(None if store else activation),
         shards=shard_count(),
     )
     return upstream.with_passed((*sums, dx), dy)
@@ -184,15 +206,16 @@ def _sums(
     kernel: str, norm: list[Any], upstream: Upstream, outputs: Any, store: bool, **options: Any
 ) -> Sequence[Array]:
     # Behind an activation nothing else is likely to need dy, and writing over it spares the cache.
-    over_dy = {5: len(outputs) - 1} if options["activation"] else {}
-    options["activation"] = name_of(options["activation"])
+    over_dy = {len(norm): len(outputs) - 1} if options["activation"] else {}
+    options["activation"] = activation_name(options["activation"])
     return library.call(
         kernel, [*norm, *upstream], outputs, in_place=over_dy, store=store, **options
     )
 
 
-def _gradients_outline(x: Array, *others: Any, **_: Any) -> Arrays:
-    return Upstream(*others[4:]).with_passed((per_channel_zeros(x), per_channel_zeros(x), x), x)
+def _gradients_outline(*arrays: Any, **_: Any) -> Arrays:
+    norm, upstream = _norm_and_upstream(arrays)
+    return upstream.outline(norm.x)
 
 
 _forward_kernel = Kernel(
@@ -212,20 +235,24 @@ _backward_kernel = Kernel(
 
 
 def _forward(*inputs: Any, eps: float, activation: Activation | None, own_moments: bool) -> Any:
-    (y,) = _forward_kernel(*inputs, eps=eps, activation=activation)
-    results, witness = results_and_witness(y, inputs[5], activation)
-    return results, (inputs[:5], witness)
+    norm, residual = _Norm(*inputs[:-1]), inputs[-1]
+    (y,) = _forward_kernel(*norm, residual, eps=eps, activation=activation)
+    results, witness = results_and_witness(y, residual, activation)
+    return results, (norm, witness)
 
 
-def _backward(saved: Any, *cotangents: Array | None, **options: Any) -> tuple[Array | None, ...]:
-    norm, upstream = saved[0], Upstream.of(cotangents, saved[1])
+def _backward(
+    saved: tuple[_Norm, Array | None], *cotangents: Array | None, **options: Any
+) -> tuple[Array | None, ...]:
+    norm, witness = saved
+    upstream = Upstream.of(cotangents, witness)
     dweight, dbias, dx, *passed = _backward_kernel(*norm, *upstream, **options)
     dmean = dvar = None
     if not options["own_moments"]:
-        _, _, var, weight, _ = norm
-        dmean = -dbias * _scale(var, weight, options["eps"])
-        dvar = -dweight * (1 if weight is None else weight) / (2 * (var + options["eps"]))
-    return dx, dmean, dvar, dweight, dbias, passed[0] if passed else upstream.dy
+        weight, eps = 1 if norm.weight is None else norm.weight, options["eps"]
+        dmean = -dbias * norm.scale(eps)
+        dvar = -dweight * weight / (2 * (norm.var + eps))
+    return dx, dmean, dvar, dweight, dbias, upstream.residual_gradient(passed)
 
 
 normalize = with_backward("normalize", _forward, _backward)

@@ -1,4 +1,4 @@
-"""Adding tokens to a key-value cache. On the CPU, XLA rewrites all of one in half precision."""
+"""Adding tokens to a key-value cache in place. XLA's CPU code copies one in half precision."""
 
 from collections.abc import Sequence
 

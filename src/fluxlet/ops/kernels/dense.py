@@ -1,14 +1,14 @@
 """The dense layer's products, with its bias and activation fused."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from fluxlet.ops import activations
+from fluxlet.ops.activations import Activation, activation_name, relu
 from fluxlet.ops.dtypes import repeated_over, widened
 from fluxlet.ops.kernels.cpu import library
 from fluxlet.ops.kernels.cpu.backend import EVERY_FLOAT, CpuLibrary, in_float32
@@ -18,7 +18,6 @@ from fluxlet.ops.kernels.dispatch.shards import Split, sum_over_shards
 from fluxlet.ops.kernels.gpu.arranged import as_rounded, on_gpus, stored
 
 Array = jax.Array
-Activation = Callable[[Array], Array] | None
 
 
 def affine(x: Array, w: Array, b: Array | None, *, transposed: bool) -> Array:
@@ -38,7 +37,7 @@ def _dense(
     b: Array | None,
     *,
     transposed: bool,
-    activation: Activation = None,
+    activation: Activation | None = None,
     slopes: bool = False,
 ) -> tuple[Array, ...]:
     y = affine_like_x(x, w, b, transposed=transposed)
@@ -57,7 +56,7 @@ def _dense_on_gpu(
     if not slopes:
         return _dense(x, w, b, **options)
     y, activation = affine_like_x(x, w, b, transposed=options["transposed"]), options["activation"]
-    # The backward pass takes these in, so that only `y` is kept for it.
+    # XLA then computes the slopes in the backward pass, and keeps only `y` for it.
     _, derivative = jax.jvp(activation, (stored(y),), (jnp.ones_like(y),))
     return activation(y), derivative.astype(_type_of_slopes(x))
 
@@ -83,19 +82,17 @@ def _native_dense(
     b: Array | None,
     *,
     transposed: bool,
-    activation: Activation = None,
+    activation: Activation | None = None,
     slopes: bool = False,
 ) -> Sequence[Array]:
     y = library.like(x, (*x.shape[:-1], w.size // x.shape[-1]))
     outputs = [y, y.update(dtype=_type_of_slopes(x))][: 1 + slopes]
-    names = {function: name for name, function in activations.FUSABLE.items()}
-    name = "identity" if activation is None else names[activation]
     return library.call(
         "dense" if w.dtype == x.dtype else "dense_mixed",
         (x, w, in_float32(b)),
         outputs,
         transposed=transposed,
-        activation=name,
+        activation=activation_name(activation),
         slopes=slopes,
         **library.product_options(x),
     )
@@ -137,18 +134,18 @@ grad_weight = Kernel(
 
 
 def _forward(
-    x: Array, w: Array, b: Array | None, *, transposed: bool, activation: Activation
+    x: Array, w: Array, b: Array | None, *, transposed: bool, activation: Activation | None
 ) -> tuple[tuple[Array], Any]:
     # A smooth activation's slope costs little beside its value, and takes the memory that its
     # input would. ReLU's can be read from the output, which the next layer keeps anyway.
-    smooth = activation not in (None, activations.relu)
+    smooth = activation not in (None, relu)
     y, *slopes = _product(x, w, b, transposed=transposed, activation=activation, slopes=smooth)
     return (y,), (x, w, b, None if activation is None else slopes[0] if smooth else y)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _wide_slopes(transposed: bool, activation: Activation, slopes: Array, *_: Any) -> Array:
-    """Their own derivative comes from `x, w, b`, since it might not fit in float16."""
+def _wide_slopes(transposed: bool, activation: Activation | None, slopes: Array, *_: Any) -> Array:
+    """`slopes` in float32. Their derivative may not fit in float16, so it comes from `x, w, b`."""
     return widened(slopes)
 
 
@@ -162,10 +159,10 @@ def _wide_slopes_jvp(transposed: bool, activation: Any, primals: Any, tangents: 
 
 
 def _backward(
-    residuals: Any, dy: Array, *, transposed: bool, activation: Activation
+    residuals: Any, dy: Array, *, transposed: bool, activation: Activation | None
 ) -> tuple[Array, Array, Array]:
     x, w, b, kept = residuals
-    if activation is activations.relu:
+    if activation is relu:
         dy = jnp.where(kept <= 0, 0, dy)
     elif activation is not None and kept.dtype != dy.dtype:
         slopes = _wide_slopes(transposed, activation, jax.lax.stop_gradient(kept), x, w, b)

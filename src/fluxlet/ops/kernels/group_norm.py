@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fluxlet.ops.activations import Activation
+from fluxlet.ops.activations import Activation, activation_name
 from fluxlet.ops.dtypes import widened
 from fluxlet.ops.kernels.cpu import library
 from fluxlet.ops.kernels.cpu.backend import EVERY_FLOAT, CpuLibrary, in_float32
@@ -15,13 +15,8 @@ from fluxlet.ops.kernels.dispatch.custom_backward import Arrays, with_backward
 from fluxlet.ops.kernels.dispatch.kernel import Kernel
 from fluxlet.ops.kernels.dispatch.shards import Split, sum_over_shards
 from fluxlet.ops.kernels.gpu.arranged import from_stored, on_gpus
-from fluxlet.ops.kernels.norm_ending import (
-    Upstream,
-    finished,
-    name_of,
-    per_channel_zeros,
-    results_and_witness,
-)
+from fluxlet.ops.kernels.layer_norm import scaled_and_shifted
+from fluxlet.ops.kernels.norm_ending import Upstream, finished, results_and_witness
 
 Array = jax.Array
 
@@ -32,11 +27,7 @@ def _normed(x: Array, weight: Array | None, bias: Array | None, *, groups: int, 
     centred = grouped - grouped.mean(axes, keepdims=True)
     variance = jnp.square(centred).mean(axes, keepdims=True)
     y = (centred * jax.lax.rsqrt(variance + eps)).reshape(x.shape)
-    if weight is not None:
-        y *= jax.lax.broadcast_to_rank(weight.astype(y.dtype), y.ndim)
-    if bias is not None:
-        y += jax.lax.broadcast_to_rank(bias.astype(y.dtype), y.ndim)
-    return y
+    return scaled_and_shifted(y, weight, bias)
 
 
 def plain_group_norm(
@@ -75,7 +66,7 @@ def _call(
 ) -> Sequence[Array]:
     x, weight, bias, *others = arrays
     inputs = x, in_float32(weight), in_float32(bias), *others
-    return library.call(kernel, inputs, outputs, activation=name_of(activation), **options)
+    return library.call(kernel, inputs, outputs, activation=activation_name(activation), **options)
 
 
 def _native(*arrays: Any, **options: Any) -> Sequence[Array]:
@@ -89,8 +80,8 @@ def _native_gradients(*arrays: Any, **options: Any) -> Sequence[Array]:
     return *sum_over_shards((dweight, dbias)), *large
 
 
-def _gradients_outline(x: Array, *others: Any, **_: Any) -> Arrays:
-    return Upstream(*others[2:]).with_passed((per_channel_zeros(x), per_channel_zeros(x), x), x)
+def _gradients_outline(x: Array, weight: Any, bias: Any, *arrays: Any, **_: Any) -> Arrays:
+    return Upstream(*arrays).outline(x)
 
 
 _value = Kernel(
@@ -118,7 +109,7 @@ def _forward(*inputs: Any, **options: Any) -> tuple[Arrays, Any]:
 def _backward(saved: Any, *cotangents: Array | None, **options: Any) -> Arrays:
     upstream = Upstream.of(cotangents, saved[1])
     dweight, dbias, dx, *passed = _gradient(*saved[0], *upstream, **options)
-    return dx, dweight, dbias, passed[0] if passed else upstream.dy
+    return dx, dweight, dbias, upstream.residual_gradient(passed)
 
 
 group_norm = with_backward("group_norm", _forward, _backward)

@@ -138,7 +138,10 @@ def _gradients(losses: Array, *arguments: Any, wanted: Wanted, **options: Any) -
 
 
 head_gradients = Operation("head_gradients", _gradients)
-"""The backward pass, which computes the logits again. The `losses` lead to the forward pass."""
+"""The backward pass, which computes the logits again.
+
+It takes the `losses` only so that the rewrite pass can find the forward pass from them.
+"""
 
 
 def _forward(*arguments: Any, **options: Any) -> Any:

@@ -27,11 +27,16 @@ def plain_layer_norm(
     if centre:
         y -= y.mean(-1, keepdims=True)
     y *= jax.lax.rsqrt((y * y).mean(-1, keepdims=True) + eps)
+    return (scaled_and_shifted(y, weight, bias).astype(x.dtype),)
+
+
+def scaled_and_shifted(y: Array, weight: Array | None, bias: Array | None) -> Array:
+    """`y * weight + bias` along the last axis, in the type of `y`."""
     if weight is not None:
         y *= jax.lax.broadcast_to_rank(weight.astype(y.dtype), y.ndim)
     if bias is not None:
         y += jax.lax.broadcast_to_rank(bias.astype(y.dtype), y.ndim)
-    return (y.astype(x.dtype),)
+    return y
 
 
 def _layer_norm_grad(

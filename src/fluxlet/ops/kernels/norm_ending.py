@@ -4,6 +4,7 @@ With both, they give their result twice. The second is for the next block's resi
 the backward kernel gets the two gradients apart and adds them as it reads them.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -50,17 +51,20 @@ class Upstream(NamedTuple):
             return jnp.where((normed if self.witness is None else self.witness) <= 0, 0, dy)
         if activation is None:
             return dy
-        return jax.vjp(activation, finished(normed, self.witness, None))[1](
-            dy.astype(normed.dtype)
-        )[0]
+        _, pull_back = jax.vjp(activation, finished(normed, self.witness, None))
+        return pull_back(dy.astype(normed.dtype))[0]
 
     def with_passed(self, outputs: tuple, passed: Array) -> tuple:
         """A kernel's outputs, and after them the residual's gradient if there is a witness."""
         return outputs if self.witness is None else (*outputs, passed)
 
+    def outline(self, x: Array) -> tuple[Array, ...]:
+        """Arrays like a backward kernel's outputs: the gradients of weight, bias and x first."""
+        return self.with_passed((per_channel_zeros(x), per_channel_zeros(x), x), x)
 
-def name_of(activation: Activation | None) -> str:
-    return activation.__name__ if activation else "identity"
+    def residual_gradient(self, passed: Sequence[Array]) -> Array:
+        """From what `with_passed` added to the outputs."""
+        return passed[0] if passed else self.dy
 
 
 def per_channel_zeros(x: Array) -> Array:

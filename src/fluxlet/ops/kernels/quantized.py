@@ -1,6 +1,6 @@
 """The dense layer's product with an int8 weight, which has a scale for each row and column."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from fluxlet.core import Operation
-from fluxlet.ops.activations import FUSABLE
+from fluxlet.ops.activations import Activation, activation_name
 from fluxlet.ops.dtypes import repeated_over, widened
 from fluxlet.ops.kernels.cpu import library
 from fluxlet.ops.kernels.cpu.backend import EVERY_FLOAT, CpuLibrary, in_float32
@@ -17,7 +17,6 @@ from fluxlet.ops.kernels.dispatch.kernel import Kernel
 from fluxlet.ops.kernels.dispatch.shards import Split
 
 Array = jax.Array
-Activation = Callable[[Array], Array] | None
 
 
 def _dequantize(codes: Array, rows: Array, columns: Array, *, dtype: DTypeLike) -> tuple[Array]:
@@ -37,7 +36,7 @@ def _portable(
     b: Array | None,
     *,
     transposed: bool,
-    activation: Activation = None,
+    activation: Activation | None = None,
 ) -> tuple[Array]:
     (w,) = _dequantize(codes.T if transposed else codes, input_scales, output_scales, dtype=x.dtype)
     y = jnp.tensordot(x, w, 1)
@@ -53,15 +52,14 @@ def _native(
     b: Array | None,
     *,
     transposed: bool,
-    activation: Activation = None,
+    activation: Activation | None = None,
 ) -> Sequence[Array]:
-    names = {function: name for name, function in FUSABLE.items()}
     return library.call(
         "quantized_dense",
         (x, codes, *map(in_float32, (input_scales, output_scales, b))),
         [library.like(x, (*x.shape[:-1], output_scales.size))],
         transposed=transposed,
-        activation="identity" if activation is None else names[activation],
+        activation=activation_name(activation),
         **library.product_options(x),
     )
 
@@ -75,7 +73,7 @@ _product = Kernel(
 
 
 def _forward(
-    x: Array, *weights: Array | None, transposed: bool, activation: Activation
+    x: Array, *weights: Array | None, transposed: bool, activation: Activation | None
 ) -> tuple[tuple[Array], Any]:
     (y,) = _product(x, *weights, transposed=transposed)
     if activation is None:
@@ -84,7 +82,7 @@ def _forward(
 
 
 def _backward(
-    residuals: Any, dy: Array, *, transposed: bool, activation: Activation
+    residuals: Any, dy: Array, *, transposed: bool, activation: Activation | None
 ) -> tuple[Array | None, ...]:
     codes, input_scales, output_scales, y = residuals
     if activation is not None:
@@ -97,6 +95,6 @@ def _backward(
 quantized_dense = with_backward("quantized_dense", _forward, _backward, inference=_product)
 """`(x, codes, input_scales, output_scales, b, *, transposed, activation) -> (y,)`.
 
-`x` has two axes or more. `transposed` codes are stored `(out, in)`. The scales
-are constants, which get no gradient.
+`x` has two axes or more. `transposed` codes are stored `(out, in)`. The scales are constants,
+which get no gradient.
 """

@@ -78,7 +78,7 @@ def recur_projected(
 
 
 def _delayed(first: Array, sequence: Array) -> Array:
-    """What each step found, from what each step left."""
+    """The state before each step, from `first` and the state after each."""
     return jnp.concatenate([first[:, None].astype(sequence.dtype), sequence], 1)[:, :-1]
 
 

@@ -1,7 +1,8 @@
 """Arithmetic on running statistics, without a loop for XLA to compile.
 
 XLA takes about 20 ms to compile each distinct loop, however short, and would make several for each
-width of BatchNorm. These are formulas for `elementwise_update`, whose registers they number.
+width of BatchNorm. Each function here is a formula for `elementwise_update`, and starts by naming
+the registers that it uses.
 """
 
 from collections.abc import Sequence

@@ -117,10 +117,8 @@ class _Reader:
         if gate := _gate_of(node):
             self.gates.append((gate, self._ungated(inputs[0])))
             return _ZERO, _ZERO + 1
-        if kind is lax.convert_element_type_p and node.options["new_dtype"] in (
-            self.dtype,
-            np.float32,
-        ):
+        is_cast = kind is lax.convert_element_type_p
+        if is_cast and node.options["new_dtype"] in (self.dtype, np.float32):
             return self._terms(inputs[0])
         if kind is lax.neg_p:
             return -self._ungated(inputs[0]), _ZERO
@@ -128,9 +126,8 @@ class _Reader:
             return self._ungated(inputs[0]) ** node.options["y"], _ZERO
         if kind is lax.sqrt_p:
             return Polynomial(np.sqrt(self._ungated(inputs[0], is_number=True).coef)), _ZERO
-        if kind not in (lax.add_p, lax.mul_p, lax.div_p) or not jnp.issubdtype(
-            node.outputs[0].aval.dtype, jnp.floating
-        ):
+        is_arithmetic = kind in (lax.add_p, lax.mul_p, lax.div_p)
+        if not is_arithmetic or not jnp.issubdtype(node.outputs[0].aval.dtype, jnp.floating):
             raise _OtherFormulaError
         a, b = self._terms(inputs[0])
         if kind is lax.div_p:

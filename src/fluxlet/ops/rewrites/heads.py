@@ -123,13 +123,15 @@ def _wide_layer(value: Value, graph: Graph) -> Node | None:
     if kind.sharding.mesh.explicit_axes or kind.sharding.mesh.manual_axes:
         return None
     node = graph.source(value)
-    while node and (
-        readers.as_move(node) or readers.is_widening(node) or readers.is_log_softmax(node)
-    ):
+    while node and _passes_logits_on(node):
         node = graph.source(node.inputs[0])
-    if not node or node.kind is not dense or node.options["activation"] or any(node.inputs[3:]):
+    if not node or node.kind is not dense or node.options["activation"]:
         return None
     return node if library.is_in_use() and node.outputs[0].aval.dtype in EVERY_FLOAT else None
+
+
+def _passes_logits_on(node: Node) -> bool:
+    return bool(readers.as_move(node)) or readers.is_widening(node) or readers.is_log_softmax(node)
 
 
 def _readers(

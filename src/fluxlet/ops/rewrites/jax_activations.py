@@ -17,7 +17,7 @@ def jax_relu_as_ours(node: Node, graph: Graph) -> Replacement | None:
 
 @rule(primitives.jit_p)
 def activation_out_of_its_call(node: Node, graph: Graph) -> Replacement | None:
-    """Such as `jax.nn.silu`, whose formula has been recognised by now."""
+    """Replaces a call that holds only an activation, as `jax.nn.silu` does once it is rewritten."""
     body = open_jaxpr(bodies_of(node.equation)[0])
     if not _is_elementwise(node) or len(body.eqns) != 1:
         return None

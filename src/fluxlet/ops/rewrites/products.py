@@ -5,7 +5,7 @@ import math
 import jax.numpy as jnp
 from jax import lax
 
-from fluxlet.core import Graph, Node, Replacement, rule
+from fluxlet.core import Graph, Node, Replacement, Value, rule
 from fluxlet.ops.kernels.cpu import library
 from fluxlet.ops.kernels.cpu.backend import EVERY_FLOAT
 from fluxlet.ops.kernels.dense import dense
@@ -22,10 +22,16 @@ def product_as_dense(node: Node, graph: Graph) -> Replacement | None:
         return None
     if not (_asks_for_nothing_more(node) and _is_faster_here(node)):
         return None
-    transposed, source = w_axes[0] == 1, graph.source(w)
-    if source and source.kind is lax.transpose_p and source.options["permutation"] == (1, 0):
-        transposed, w = not transposed, source.inputs[0]
+    w, transposed = as_stored(w, w_axes[0] == 1, graph)
     return Replacement(dense, (x, w, None), {"transposed": transposed, "activation": None})
+
+
+def as_stored(matrix: Value, transposed: bool, graph: Graph) -> tuple[Value, bool]:
+    """A kernel's weight and its option `transposed`, without any transpose that made `matrix`."""
+    source = graph.source(matrix)
+    if source and source.kind is lax.transpose_p and source.options["permutation"] == (1, 0):
+        return source.inputs[0], not transposed
+    return matrix, transposed
 
 
 def _asks_for_nothing_more(node: Node) -> bool:

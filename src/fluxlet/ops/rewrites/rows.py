@@ -91,10 +91,9 @@ def scatter_without_widening(node: Node, graph: Graph) -> Replacement | None:
 
     def narrow(value: Value) -> Value | None:
         cast = graph.source(value)
-        is_cast = cast and cast.kind is lax.convert_element_type_p
-        return (
-            cast.inputs[0] if cast and is_cast and cast.inputs[0].aval.dtype == kind.dtype else None
-        )
+        if not cast or cast.kind is not lax.convert_element_type_p:
+            return None
+        return cast.inputs[0] if cast.inputs[0].aval.dtype == kind.dtype else None
 
     start, indices, table, sources, _ = source.inputs
     start, table = start if _is_zero(start) else narrow(start), narrow(table)

@@ -82,9 +82,10 @@ def _backward(saved: Any, dy: jax.Array, *, conv: Convolution, relu: bool) -> Ar
 
 
 def _together(gradients: Gradients) -> Gradients:
-    """On a GPU, XLA would leave every filter's gradient until last, and keep `x` and `dy` for it.
+    """Makes a single GPU finish the filter's gradient with the input's.
 
-    Among several, that is better than waiting here while they exchange it.
+    XLA would leave it until last, and keep `x` and `dy` for it. Several GPUs are better off that
+    way, since they would wait here while they exchange the gradient.
     """
     is_one_gpu = traced_platform() == "gpu" and jax.sharding.get_abstract_mesh().empty
     return stored(gradients) if is_one_gpu else gradients

@@ -130,7 +130,7 @@ def _whole(*inputs: Any) -> _Block:
 
 def _whole_with_results(*arrays: Any) -> _Block:
     *inputs, y, peaks, shares, dy = arrays
-    # Or XLA would find the same scores and dropout masks in the forward pass, and keep them.
+    # Otherwise XLA would find the same scores and dropout masks in the forward pass, and keep them.
     whole, y, dy = stored((_whole(*inputs), y, dy))
     dy_dot_y = (dy.astype(_wide(y)) * y.astype(_wide(y))).sum(3, keepdims=True)
     return whole._replace(

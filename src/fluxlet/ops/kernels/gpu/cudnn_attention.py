@@ -169,7 +169,7 @@ def _with_lengths(q: Array, k: Array, v: Array, lengths: Array, mode: _Mode) -> 
 
 
 def _with_visible_keys_first(q: Array, k: Array, v: Array, mask: Any, mode: _Mode) -> Array:
-    """Without causality the order of the keys is of no account, so a mask of them can be lengths.
+    """Without causality the keys' order does not matter, so their mask can become lengths.
 
     Hidden keys and values become zeros, so an example with no key can attend to one of those.
     """

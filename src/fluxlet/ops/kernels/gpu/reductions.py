@@ -7,15 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fluxlet.ops.kernels.dispatch.custom_backward import Arrays
+
 Array = jax.Array
-Arrays = tuple[Array, ...]
 
 # Not simple fractions, which would all fall on the same pixel of their images.
 _SAMPLED_PARTS = (0.236, 0.472, 0.854)
 
 
 def sums(arrays: Arrays, axes: Sequence[int]) -> Arrays:
-    """Those of float32 arrays of one shape."""
+    """The sum of each of `arrays`, which are float32 and have one shape."""
     zeros = (np.float32(0),) * len(arrays)
     return jax.lax.reduce(arrays, zeros, lambda a, b: tuple(map(operator.add, a, b)), tuple(axes))
 
