@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from fluxlet.core import as_array, marked_mean
+from fluxlet.core.types import ArrayLike
 from fluxlet.ops.dtypes import widened
 
 
-def paired(loss: str, prediction: Any, target: Any) -> tuple[jax.Array, jax.Array]:
+def paired(loss: str, prediction: ArrayLike, target: ArrayLike) -> tuple[jax.Array, jax.Array]:
     """Both in one float type of at least 32 bits. Only a scalar target is broadcast."""
     prediction = widened(prediction)
     # Converting straight to float64 keeps every bit of a NumPy target.

@@ -1,13 +1,12 @@
 """Connectionist temporal classification."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from fluxlet._jax_internals import Tracer
 from fluxlet.core import as_array
+from fluxlet.core.types import ArrayLike
 from fluxlet.losses._arguments import reduced
 from fluxlet.ops.dtypes import widened
 from fluxlet.ops.indexing import checked_indices, checked_lengths
@@ -18,11 +17,11 @@ _IMPOSSIBLE = -1e30
 
 
 def ctc(
-    prediction: Any,
-    target: Any,
+    prediction: ArrayLike,
+    target: ArrayLike,
     *,
-    input_lengths: Any = None,
-    target_lengths: Any = None,
+    input_lengths: ArrayLike | None = None,
+    target_lengths: ArrayLike | None = None,
     blank: int = 0,
     zero_infinity: bool = False,
     reduction: str = "mean",
@@ -57,7 +56,9 @@ def ctc(
     return reduced(losses, reduction)
 
 
-def _lengths(name: str, lengths: Any, padded: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _lengths(
+    name: str, lengths: ArrayLike | None, padded: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     """The lengths, and which of them are valid."""
     batch, longest = padded.shape[:2]
     if lengths is None:

@@ -1,10 +1,9 @@
 """Losses for yes-or-no targets, entry by entry."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
+from fluxlet.core.types import ArrayLike
 from fluxlet.losses._arguments import paired, reduced, spread, times_log
 from fluxlet.ops.activations import log_sigmoid, relu, sigmoid
 
@@ -14,11 +13,11 @@ def _cross_entropy(logits: jax.Array, yes: jax.Array, no: jax.Array) -> jax.Arra
 
 
 def binary_cross_entropy(
-    prediction: Any,
-    target: Any,
+    prediction: ArrayLike,
+    target: ArrayLike,
     *,
-    weight: Any = None,
-    pos_weight: Any = None,
+    weight: ArrayLike | None = None,
+    pos_weight: ArrayLike | None = None,
     reduction: str = "mean",
 ) -> jax.Array:
     """`-target * log(p) - (1 - target) * log(1 - p)` for `p = sigmoid(prediction)`.
@@ -44,8 +43,8 @@ def focal_factor(miss: jax.Array, gamma: float) -> jax.Array:
 
 
 def binary_focal(
-    prediction: Any,
-    target: Any,
+    prediction: ArrayLike,
+    target: ArrayLike,
     *,
     gamma: float = 2.0,
     alpha: float | None = None,
@@ -63,17 +62,19 @@ def binary_focal(
     return reduced(losses, reduction)
 
 
-def _shortfall(loss: str, prediction: Any, target: Any) -> jax.Array:
+def _shortfall(loss: str, prediction: ArrayLike, target: ArrayLike) -> jax.Array:
     prediction, target = paired(loss, prediction, target)
     # Taken as it stands, a target of 0 would teach nothing, unnoticed.
     return relu(1 - prediction * jnp.where(target == 0, -1, target))
 
 
-def hinge(prediction: Any, target: Any, *, reduction: str = "mean") -> jax.Array:
+def hinge(prediction: ArrayLike, target: ArrayLike, *, reduction: str = "mean") -> jax.Array:
     """`max(0, 1 - prediction * target)`, for targets of -1 and 1. A target of 0 counts as -1."""
     return reduced(_shortfall("hinge", prediction, target), reduction)
 
 
-def squared_hinge(prediction: Any, target: Any, *, reduction: str = "mean") -> jax.Array:
+def squared_hinge(
+    prediction: ArrayLike, target: ArrayLike, *, reduction: str = "mean"
+) -> jax.Array:
     """The square of each entry's `hinge` loss."""
     return reduced(jnp.square(_shortfall("squared_hinge", prediction, target)), reduction)

@@ -9,6 +9,7 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from fluxlet.core import as_array
+from fluxlet.core.types import ArrayLike
 from fluxlet.losses._arguments import paired, reduced, spread, times_log
 from fluxlet.losses.binary import focal_factor
 from fluxlet.losses.labels import counted_answers, counted_labels, first_maximum, is_yes_or_no
@@ -19,12 +20,12 @@ from fluxlet.ops.indexing import one_hot_or_nan, take_rows
 from fluxlet.ops.softmax import log_softmax
 
 
-def _is_soft(scores: jax.Array, target: Any) -> bool:
+def _is_soft(scores: jax.Array, target: ArrayLike) -> bool:
     return scores.ndim > 0 and np.shape(target) == scores.shape
 
 
 def _distribution(
-    loss: str, scores: jax.Array, target: Any, ignore_index: int | None
+    loss: str, scores: jax.Array, target: ArrayLike, ignore_index: int | None
 ) -> tuple[jax.Array, jax.Array | None]:
     """The target as probabilities shaped like `scores` and, for labels, which of them count."""
     if _is_soft(scores, target):
@@ -51,7 +52,7 @@ def _smoothed(probabilities: jax.Array, log_probs: jax.Array, amount: Any) -> ja
     return (1 - amount) * probabilities + amount * possible / possible.sum(-1, keepdims=True)
 
 
-def _class_weights(loss: str, weight: Any, scores: jax.Array) -> jax.Array:
+def _class_weights(loss: str, weight: ArrayLike, scores: jax.Array) -> jax.Array:
     weight = widened(weight)
     if weight.shape != scores.shape[-1:]:
         raise ValueError(
@@ -77,7 +78,11 @@ def _weighted_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array
 
 
 def _label_losses(
-    logits: jax.Array, labels: jax.Array, counted: jax.Array, weight: Any, smoothing: Any
+    logits: jax.Array,
+    labels: jax.Array,
+    counted: jax.Array,
+    weight: jax.Array | None,
+    smoothing: Any,
 ) -> tuple[jax.Array, jax.Array]:
     """Each label's cross-entropy, and its weight in a mean. Neither needs a one-hot target."""
     spread_losses = None
@@ -97,15 +102,16 @@ def _label_losses(
 def _negative_log_likelihood(
     loss: str,
     log_probs: jax.Array,
-    target: Any,
+    target: ArrayLike,
     *,
-    weight: Any,
+    weight: ArrayLike | None,
     ignore_index: int | None,
     reduction: str,
     label_smoothing: Any = 0,
 ) -> jax.Array:
     probabilities, counted = _distribution(loss, log_probs, target, ignore_index)
-    shares, importance = _smoothed(probabilities, log_probs, label_smoothing), 1
+    shares = _smoothed(probabilities, log_probs, label_smoothing)
+    importance: jax.Array | int = 1
     if weight is not None:
         weight = spread(loss, "weight", _class_weights(loss, weight, log_probs), log_probs)
         shares, importance = shares * weight, (probabilities * weight).sum(-1)
@@ -117,11 +123,11 @@ def _negative_log_likelihood(
 
 
 def cross_entropy(
-    prediction: Any,
-    target: Any,
+    prediction: ArrayLike,
+    target: ArrayLike,
     *,
     label_smoothing: float = 0.0,
-    weight: Any = None,
+    weight: ArrayLike | None = None,
     ignore_index: int | None = -100,
     reduction: str = "mean",
 ) -> jax.Array:
@@ -160,10 +166,10 @@ def cross_entropy(
 
 
 def nll(
-    prediction: Any,
-    target: Any,
+    prediction: ArrayLike,
+    target: ArrayLike,
     *,
-    weight: Any = None,
+    weight: ArrayLike | None = None,
     ignore_index: int | None = -100,
     reduction: str = "mean",
 ) -> jax.Array:
@@ -175,11 +181,11 @@ def nll(
 
 
 def focal(
-    prediction: Any,
-    target: Any,
+    prediction: ArrayLike,
+    target: ArrayLike,
     *,
     gamma: float = 2.0,
-    weight: Any = None,
+    weight: ArrayLike | None = None,
     ignore_index: int | None = -100,
     reduction: str = "mean",
 ) -> jax.Array:
@@ -195,7 +201,7 @@ def focal(
 
 
 def kl_divergence(
-    prediction: Any, target: Any, *, log_target: bool = False, reduction: str = "mean"
+    prediction: ArrayLike, target: ArrayLike, *, log_target: bool = False, reduction: str = "mean"
 ) -> jax.Array:
     """`sum(target * (log(target) - prediction))` over the last axis.
 
@@ -212,7 +218,11 @@ def kl_divergence(
 
 
 def accuracy(
-    prediction: Any, target: Any, *, ignore_index: int | None = -100, reduction: str = "mean"
+    prediction: ArrayLike,
+    target: ArrayLike,
+    *,
+    ignore_index: int | None = -100,
+    reduction: str = "mean",
 ) -> jax.Array:
     """The share of examples whose highest score is the target's class.
 

@@ -1,17 +1,16 @@
 """Losses that arrange embeddings by distance."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
 from fluxlet._checks import check_not_traced
+from fluxlet.core.types import ArrayLike
 from fluxlet.losses._arguments import paired, reduced
 from fluxlet.ops.activations import relu
 
 
 def contrastive(
-    prediction: Any, target: Any, *, margin: float = 1.0, reduction: str = "mean"
+    prediction: ArrayLike, target: ArrayLike, *, margin: float = 1.0, reduction: str = "mean"
 ) -> jax.Array:
     """`(1 - target) * d**2 + target * max(0, margin - d)**2` for the distances `d` of pairs.
 
@@ -22,9 +21,9 @@ def contrastive(
 
 
 def triplet(
-    anchor: Any,
-    positive: Any,
-    negative: Any,
+    anchor: ArrayLike,
+    positive: ArrayLike,
+    negative: ArrayLike,
     *,
     margin: float = 1.0,
     p: float = 2,
@@ -39,7 +38,7 @@ def triplet(
     """
     check_not_traced("triplet", "p", p)
 
-    def distance(one: Any, other: Any) -> jax.Array:
+    def distance(one: ArrayLike, other: ArrayLike) -> jax.Array:
         return jnp.linalg.norm(jnp.subtract(*paired("triplet", one, other)) + eps, p, axis=-1)
 
     near, far = distance(anchor, positive), distance(anchor, negative)

@@ -1,19 +1,18 @@
 """Reading labels and scores, for losses and metrics alike."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from fluxlet._jax_internals import Tracer
+from fluxlet.core.types import ArrayLike
 from fluxlet.losses._arguments import paired
 from fluxlet.ops.indexing import checked_indices
 from fluxlet.ops.kernels.logit_rows import best_class
 
 
 def counted_labels(
-    name: str, scores: jax.Array, target: Any, ignore_index: int | None
+    name: str, scores: jax.Array, target: ArrayLike, ignore_index: int | None
 ) -> tuple[jax.Array, jax.Array]:
     """The labels, with 0 for an ignored one, and which of them count."""
     if not scores.ndim or np.shape(target) != scores.shape[:-1]:

@@ -1,15 +1,15 @@
 """Losses between real numbers, entry by entry."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from fluxlet.core.types import ArrayLike
 from fluxlet.losses._arguments import paired, reduced, times_log
 
 
-def mse(prediction: Any, target: Any, *, reduction: str = "mean") -> jax.Array:
+def mse(prediction: ArrayLike, target: ArrayLike, *, reduction: str = "mean") -> jax.Array:
     """Squared error, `(prediction - target)**2`.
 
     >>> float(losses.mse(np.array([1.0, 2.0]), np.array([1.0, 5.0])))
@@ -19,14 +19,14 @@ def mse(prediction: Any, target: Any, *, reduction: str = "mean") -> jax.Array:
     return reduced(jnp.square(prediction - target), reduction)
 
 
-def mae(prediction: Any, target: Any, *, reduction: str = "mean") -> jax.Array:
+def mae(prediction: ArrayLike, target: ArrayLike, *, reduction: str = "mean") -> jax.Array:
     """Absolute error, `|prediction - target|`, with slope 0 at an exact prediction."""
     prediction, target = paired("mae", prediction, target)
     error = prediction - target
     return reduced(error * jnp.sign(error), reduction)
 
 
-def msle(prediction: Any, target: Any, *, reduction: str = "mean") -> jax.Array:
+def msle(prediction: ArrayLike, target: ArrayLike, *, reduction: str = "mean") -> jax.Array:
     """Squared logarithmic error, `(log(1 + prediction) - log(1 + target))**2`.
 
     Flux adds a tiny `eps` in place of 1. For that, take `mse` of the logarithms.
@@ -36,7 +36,7 @@ def msle(prediction: Any, target: Any, *, reduction: str = "mean") -> jax.Array:
 
 
 def huber(
-    prediction: Any, target: Any, *, delta: float = 1.0, reduction: str = "mean"
+    prediction: ArrayLike, target: ArrayLike, *, delta: float = 1.0, reduction: str = "mean"
 ) -> jax.Array:
     """`error**2 / 2` up to an error of `delta`, and a straight line from there."""
     prediction, target = paired("huber", prediction, target)
@@ -48,8 +48,8 @@ def huber(
 
 
 def poisson(
-    prediction: Any,
-    target: Any,
+    prediction: ArrayLike,
+    target: ArrayLike,
     *,
     log_input: bool = True,
     full: bool = False,

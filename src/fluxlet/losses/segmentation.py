@@ -1,9 +1,8 @@
 """Segmentation losses: how little a mask of probabilities overlaps the true one."""
 
-from typing import Any
-
 import jax
 
+from fluxlet.core.types import ArrayLike
 from fluxlet.losses._arguments import paired, reduced
 
 
@@ -13,7 +12,7 @@ def _total(x: jax.Array) -> jax.Array:
 
 
 def dice(
-    prediction: Any, target: Any, *, smooth: float = 1.0, reduction: str = "mean"
+    prediction: ArrayLike, target: ArrayLike, *, smooth: float = 1.0, reduction: str = "mean"
 ) -> jax.Array:
     """`1 - (2 * sum(p * t) + smooth) / (sum(p**2) + sum(t**2) + smooth)` for each example.
 
@@ -25,8 +24,8 @@ def dice(
 
 
 def tversky(
-    prediction: Any,
-    target: Any,
+    prediction: ArrayLike,
+    target: ArrayLike,
     *,
     alpha: float = 0.3,
     beta: float = 0.7,

@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from types import EllipsisType
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -19,14 +20,23 @@ from fluxlet.core import (
     next_key,
 )
 from fluxlet.core.handles import frames
+from fluxlet.core.types import ArrayLike
 from fluxlet.nn.init import zeros
 from fluxlet.ops.activations import Activation
 from fluxlet.ops.dtypes import repeated_over
 from fluxlet.tree import walk
 
-Initialiser = Callable[..., Any]
-# An initialiser, an array or a Param.
-Init = Any
+Initialiser: TypeAlias = Callable[..., Any]
+
+Init: TypeAlias = Initialiser | ArrayLike
+"""An initialiser, an array, or a Param to share."""
+
+Bias: TypeAlias = bool | Init | None
+"""Whether to have a bias, or how it starts."""
+
+InputSize: TypeAlias = int | EllipsisType
+"""A size, or `...` for `fl.autosize` to fill in."""
+
 Parts = list[tuple[str | None, Any]]
 
 
@@ -90,19 +100,19 @@ class Weighted(Sized):
     bias: Any
 
     def _create(
-        self, init: Init, shape: tuple[int, ...], bias: Any, bias_shape: tuple[int, ...]
+        self, init: Init, shape: tuple[int, ...], bias: Bias, bias_shape: tuple[int, ...]
     ) -> None:
         self.weight = parameter(self, "init", init, shape)
         self.bias = None
         if is_wanted(bias):
-            start = zeros if isinstance(bias, bool | np.bool_) else bias
+            start: Any = zeros if isinstance(bias, bool | np.bool_) else bias
             self.bias = parameter(self, "bias", start, bias_shape, self.weight.dtype)
 
-    def _input(self, x: Any) -> jax.Array:
+    def _input(self, x: ArrayLike) -> jax.Array:
         return in_type_of(self.weight, x)
 
 
-def is_wanted(bias: Any) -> bool:
+def is_wanted(bias: Bias) -> bool:
     return bool(bias) if isinstance(bias, bool | np.bool_) else bias is not None
 
 

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from fluxlet._checks import checked_callable, checked_size
 from fluxlet._jax_internals import Tracer
 from fluxlet.core import RandomStream, as_array, is_unsized, using_stream
+from fluxlet.core.types import ArrayLike
 from fluxlet.nn._cache_masks import cached_bias, cached_mask_and_lengths
 from fluxlet.nn._keywords import AnyLayer
-from fluxlet.nn._layer import Initialiser, Sized, first_weight
+from fluxlet.nn._layer import Initialiser, InputSize, Sized, first_weight
 from fluxlet.nn.init import glorot_uniform
 from fluxlet.nn.kv_cache import KeysAndValues, KVCache
 from fluxlet.nn.linear import Dense
@@ -57,7 +58,7 @@ class MultiHeadAttention(Sized):
 
     def __init__(
         self,
-        size: Any,
+        size: InputSize,
         heads: int,
         *,
         bias: bool = True,
@@ -145,12 +146,12 @@ class MultiHeadAttention(Sized):
         k: Any = None,
         v: Any = None,
         *,
-        mask: Any = None,
+        mask: ArrayLike | None = None,
         causal: bool = False,
         cache: KVCache | None = None,
-        key_lengths: Any = None,
-        bias: Any = None,
-        positions: Any = None,
+        key_lengths: ArrayLike | None = None,
+        bias: ArrayLike | None = None,
+        positions: ArrayLike | None = None,
         return_weights: bool = False,
     ) -> Any:
         """Attends from `q`, `(N, T, size)`, to `k` and `v`, `(N, S, features)`.
@@ -216,7 +217,7 @@ class MultiHeadAttention(Sized):
         return y if norm is None else norm(y)
 
     def _turned(
-        self, q: jax.Array, k: jax.Array, start: Any, positions: Any
+        self, q: jax.Array, k: jax.Array, start: Any, positions: ArrayLike | None
     ) -> tuple[jax.Array, jax.Array]:
         if not callable(self.rotary):
             return q, k
@@ -268,7 +269,7 @@ def _is_cross(q: Any, k: Any, causal: bool, cache: KVCache) -> bool:
     return jnp.shape(k) != jnp.shape(q)
 
 
-def _check_no_lengths(key_lengths: Any) -> None:
+def _check_no_lengths(key_lengths: ArrayLike | None) -> None:
     if key_lengths is not None:
         raise ValueError(
             "key_lengths cannot describe a cache, where new tokens follow the padding. Pass a mask "
@@ -276,7 +277,7 @@ def _check_no_lengths(key_lengths: Any) -> None:
         )
 
 
-def _unambiguous(mask: Any) -> jax.Array | None:
+def _unambiguous(mask: ArrayLike | None) -> jax.Array | None:
     if mask is None:
         return None
     mask = as_array(mask)

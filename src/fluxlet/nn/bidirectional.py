@@ -11,6 +11,7 @@ import numpy as np
 from fluxlet._checks import checked_callable
 from fluxlet.core import Module, Param, as_array, numpy_rng
 from fluxlet.core.handles.handle import copy_with
+from fluxlet.core.types import ArrayLike
 from fluxlet.nn._keywords import AnyLayer
 from fluxlet.nn._layer import Parts
 from fluxlet.nn._recurrent_stack import through_levels
@@ -49,7 +50,12 @@ class Bidirectional(Module):
         return [(None, self.forward), (None, self.backward)]
 
     def __call__(
-        self, x: Any, state: Any = None, *, lengths: Any = None, return_state: bool = False
+        self,
+        x: ArrayLike,
+        state: Any = None,
+        *,
+        lengths: ArrayLike | None = None,
+        return_state: bool = False,
     ) -> Any:
         if state is not None and not (isinstance(state, tuple | list) and len(state) == 2):
             raise TypeError(f"Expected a state for each direction; got a {type(state).__name__}.")
@@ -101,7 +107,7 @@ def _with_rows(rows: int, weight: Param) -> Param:
     return copy_with(weight, as_array(new, weight.dtype))
 
 
-def _reversed(x: jax.Array, lengths: Any) -> jax.Array:
+def _reversed(x: jax.Array, lengths: ArrayLike | None) -> jax.Array:
     """Each sequence back to front, with its padding still at the end."""
     if lengths is None:
         return x[:, ::-1]

@@ -6,8 +6,9 @@ from typing import Any
 import jax
 
 from fluxlet._checks import checked_size
+from fluxlet.core.types import ArrayLike
 from fluxlet.nn._arguments import checked_activation, checked_window, spatial_input
-from fluxlet.nn._layer import Init, Weighted, activated
+from fluxlet.nn._layer import Bias, Init, InputSize, Weighted, activated
 from fluxlet.nn.init import glorot_uniform
 from fluxlet.ops.activations import Activation
 from fluxlet.ops.convolution import conv_bias_act, conv_transpose
@@ -19,12 +20,9 @@ class _Convolution(Weighted):
     def _configure(
         self,
         kernel: Any,
-        in_channels: Any,
+        in_channels: InputSize,
         out_channels: Any,
-        activation: Any,
-        *,
-        bias: Any,
-        init: Init,
+        activation: Activation | None,
         **options: Any,
     ) -> None:
         self.kernel = checked_window(self, "kernel", kernel)
@@ -38,9 +36,8 @@ class _Convolution(Weighted):
         dilation = per_axis(self.dilation, len(self.kernel), "dilation")
         check_algorithm(self.algorithm, self.kernel, stride, dilation)
         checked_padding(self.padding, len(self.kernel))
-        self._build_or_wait(self.in_channels, init=init, bias=bias)
 
-    def _build(self, in_channels: int, init: Init, bias: Any) -> None:
+    def _build(self, in_channels: int, init: Init, bias: Bias) -> None:
         out = self.out_channels = checked_size(self, "out_channels", self.out_channels)
         groups = self.groups = checked_size(self, "groups", self.groups)
         if in_channels % groups or out % groups:
@@ -51,7 +48,7 @@ class _Convolution(Weighted):
         self.in_channels = in_channels
         self._create(init, (*self.kernel, in_channels // groups, out), bias, (out,))
 
-    def _images(self, x: Any) -> jax.Array:
+    def _images(self, x: ArrayLike) -> jax.Array:
         x = self._input(x)
         *kernel, per_group, _ = self.weight.shape
         return spatial_input(x, len(kernel), per_group * self.groups)
@@ -74,7 +71,7 @@ class Conv(_Convolution):
     def __init__(
         self,
         kernel: Sequence[int],
-        in_channels: Any,
+        in_channels: InputSize,
         out_channels: int,
         activation: Activation | None = None,
         *,
@@ -83,15 +80,16 @@ class Conv(_Convolution):
         dilation: Sizes = 1,
         groups: int = 1,
         flip: bool = False,
-        bias: Any = True,
+        bias: Bias = True,
         algorithm: str = "auto",
         init: Init = glorot_uniform,
     ) -> None:
         geometry = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-        options = {"flip": flip, "algorithm": algorithm, "bias": bias, "init": init}
+        options = {"flip": flip, "algorithm": algorithm}
         self._configure(kernel, in_channels, out_channels, activation, **geometry, **options)
+        self._build_or_wait(self.in_channels, init=init, bias=bias)
 
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: ArrayLike) -> jax.Array:
         x = self._images(x)
         return conv_bias_act(x, self.weight, self.bias, self.activation, **self._options())
 
@@ -105,7 +103,7 @@ class DepthwiseConv(Conv):
     def __init__(
         self,
         kernel: Sequence[int],
-        in_channels: Any,
+        in_channels: InputSize,
         out_channels: int | None = None,
         activation: Activation | None = None,
         *,
@@ -113,15 +111,16 @@ class DepthwiseConv(Conv):
         padding: Padding = 0,
         dilation: Sizes = 1,
         flip: bool = False,
-        bias: Any = True,
+        bias: Bias = True,
         algorithm: str = "auto",
         init: Init = glorot_uniform,
     ) -> None:
         geometry = {"stride": stride, "padding": padding, "dilation": dilation, "groups": None}
-        options = {"flip": flip, "algorithm": algorithm, "bias": bias, "init": init}
+        options = {"flip": flip, "algorithm": algorithm}
         self._configure(kernel, in_channels, out_channels, activation, **geometry, **options)
+        self._build_or_wait(self.in_channels, init=init, bias=bias)
 
-    def _build(self, in_channels: int, init: Init, bias: Any) -> None:
+    def _build(self, in_channels: int, init: Init, bias: Bias) -> None:
         self.groups = in_channels
         if self.out_channels is None:
             self.out_channels = in_channels
@@ -141,7 +140,7 @@ class ConvTranspose(_Convolution):
     def __init__(
         self,
         kernel: Sequence[int],
-        in_channels: Any,
+        in_channels: InputSize,
         out_channels: int,
         activation: Activation | None = None,
         *,
@@ -151,7 +150,7 @@ class ConvTranspose(_Convolution):
         dilation: Sizes = 1,
         groups: int = 1,
         flip: bool = False,
-        bias: Any = True,
+        bias: Bias = True,
         algorithm: str = "auto",
         init: Init = glorot_uniform,
     ) -> None:
@@ -159,10 +158,11 @@ class ConvTranspose(_Convolution):
         checked_output_padding(output_padding, rank, stride, dilation)
         self.output_padding = output_padding
         geometry = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-        options = {"flip": flip, "algorithm": algorithm, "bias": bias, "init": init}
+        options = {"flip": flip, "algorithm": algorithm}
         self._configure(kernel, in_channels, out_channels, activation, **geometry, **options)
+        self._build_or_wait(self.in_channels, init=init, bias=bias)
 
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: ArrayLike) -> jax.Array:
         x = self._images(x)
         y = conv_transpose(x, self.weight, output_padding=self.output_padding, **self._options())
         return activated(y, self.bias, self.activation)

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from fluxlet.core import RandomStream
+from fluxlet.core.types import ArrayLike
 from fluxlet.nn._layer import Layer
 from fluxlet.ops.activations import SELU_SATURATION
 from fluxlet.ops.dropout import checked_probability, dropout, keep_mask
@@ -25,7 +26,7 @@ class Dropout(Layer):
         self.p, self.shared_axes = checked_probability(p), shared_axes
         self.random = RandomStream()
 
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: ArrayLike) -> jax.Array:
         return dropped_by(self, x, self.p, self.shared_axes)
 
 
@@ -43,7 +44,7 @@ class DropPath(Layer):
         self.p = checked_probability(p)
         self.random = RandomStream()
 
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: ArrayLike) -> jax.Array:
         x = as_float(x)
         return dropped_by(self, x, self.p, tuple(range(1, x.ndim)))
 
@@ -58,7 +59,7 @@ class AlphaDropout(Layer):
         self.p = checked_probability(p)
         self.random = RandomStream()
 
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: ArrayLike) -> jax.Array:
         x, p = as_float(x), checked_probability(self.p)
         if not self.training:
             return x
@@ -69,7 +70,9 @@ class AlphaDropout(Layer):
         return (centred * (variance + (p == 1)) ** -0.5).astype(x.dtype)
 
 
-def dropped_by(layer: Any, x: Any, p: float, shared_axes: int | Sequence[int] = ()) -> jax.Array:
+def dropped_by(
+    layer: Any, x: ArrayLike, p: float, shared_axes: int | Sequence[int] = ()
+) -> jax.Array:
     """Dropout in the mode of `layer`, with a mask from its `random`."""
     drops = p != 0 and layer.training
     key = layer.random.next_key() if drops else None

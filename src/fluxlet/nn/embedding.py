@@ -1,7 +1,5 @@
 """Tables of vectors, looked up by integer."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +7,7 @@ import numpy as np
 from fluxlet._checks import checked_size
 from fluxlet._jax_internals import Tracer
 from fluxlet.core import as_array
+from fluxlet.core.types import ArrayLike
 from fluxlet.nn._layer import Init, Layer, parameter
 from fluxlet.nn.init import normal
 from fluxlet.nn.quantized_weight import rows_of
@@ -44,7 +43,7 @@ class Embedding(Layer):
             table[padding_idx] = 0
             self.weight.set_value(table)
 
-    def __call__(self, ids: Any) -> jax.Array:
+    def __call__(self, ids: ArrayLike) -> jax.Array:
         ids = checked_indices(ids, self.weight.shape[0], "index")
         rows = rows_of(self.weight, ids)
         if self.padding_idx is None:
@@ -76,7 +75,9 @@ class EmbeddingBag(Embedding):
         super().__init__(vocab, size, padding_idx=padding_idx, init=init)
         self.mode = mode
 
-    def __call__(self, ids: Any, offsets: Any = None, *, weights: Any = None) -> jax.Array:
+    def __call__(
+        self, ids: ArrayLike, offsets: ArrayLike | None = None, *, weights: ArrayLike | None = None
+    ) -> jax.Array:
         ids = checked_indices(ids, self.weight.shape[0], "index")
         if ids.ndim == 0 or (offsets is not None and ids.ndim > 1):
             expected = "(..., bag)" if offsets is None else "(total,) beside offsets"
@@ -96,7 +97,7 @@ class EmbeddingBag(Embedding):
             totals /= jnp.maximum(counts, 1)[..., None]
         return jnp.where(counts[..., None] == 0, 0, totals).astype(self.weight.dtype)
 
-    def _checked_weights(self, weights: Any, ids: jax.Array) -> jax.Array:
+    def _checked_weights(self, weights: ArrayLike, ids: jax.Array) -> jax.Array:
         weights = as_array(weights)
         if self.mode != "sum" or weights.shape != ids.shape:
             raise ValueError(
@@ -107,7 +108,7 @@ class EmbeddingBag(Embedding):
 
 
 def _by_offsets(
-    rows: jax.Array, used: jax.Array, offsets: Any, largest: bool
+    rows: jax.Array, used: jax.Array, offsets: ArrayLike, largest: bool
 ) -> tuple[jax.Array, jax.Array]:
     """Each bag's sum or maximum, and its count. Under compilation, wrong offsets give NaN."""
     offsets = checked_indices(offsets, rows.shape[0] + 1, "offset")

@@ -7,8 +7,9 @@ import jax
 
 from fluxlet._checks import checked_size
 from fluxlet.core import as_array
+from fluxlet.core.types import ArrayLike
 from fluxlet.nn._arguments import as_shape, check_last_axes, checked_activation, checked_features
-from fluxlet.nn._layer import Init, Weighted, activated
+from fluxlet.nn._layer import Bias, Init, InputSize, Weighted, activated
 from fluxlet.nn.init import glorot_uniform, ones
 from fluxlet.nn.quantized_weight import affine
 from fluxlet.ops.activations import Activation
@@ -22,7 +23,7 @@ class Dense(Weighted):
     Args:
         in_features: The size of the input's last axis, or `...` for `fl.autosize`.
         out_features: The size of the output's last axis.
-        activation: Any function of an array.
+        activation: Activation | None function of an array.
         bias: Whether to have one, which starts at 0; or its initial array; or a `Param` to share.
         init: The weight's initialiser or initial array, or a `Param` to share: `(in, out)`.
 
@@ -35,11 +36,11 @@ class Dense(Weighted):
 
     def __init__(
         self,
-        in_features: Any,
+        in_features: InputSize,
         out_features: int,
         activation: Activation | None = None,
         *,
-        bias: Any = True,
+        bias: Bias = True,
         init: Init = glorot_uniform,
     ) -> None:
         self.in_features = checked_size(self, "in_features", in_features, inferable=True)
@@ -47,11 +48,11 @@ class Dense(Weighted):
         self.activation = checked_activation(self, activation)
         self._build_or_wait(self.in_features, init=init, bias=bias)
 
-    def _build(self, in_features: int, init: Init, bias: Any) -> None:
+    def _build(self, in_features: int, init: Init, bias: Bias) -> None:
         self.in_features = in_features
         self._create(init, (in_features, self.out_features), bias, (self.out_features,))
 
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: ArrayLike) -> jax.Array:
         x = self._input(x)
         check_last_axes(x, self.weight.shape[:1])
         return affine(x, self.weight, self.bias, self.activation)
@@ -65,12 +66,12 @@ class Bilinear(Weighted):
 
     def __init__(
         self,
-        in1_features: Any,
-        in2_features: Any,
+        in1_features: InputSize,
+        in2_features: InputSize,
         out_features: int,
         activation: Activation | None = None,
         *,
-        bias: Any = True,
+        bias: Bias = True,
         init: Init = glorot_uniform,
     ) -> None:
         self.in1_features = checked_size(self, "in1_features", in1_features, inferable=True)
@@ -79,14 +80,14 @@ class Bilinear(Weighted):
         self.activation = checked_activation(self, activation)
         self._build_or_wait(self.in1_features, self.in2_features, init=init, bias=bias)
 
-    def _build(self, first: int, second: int, init: Init, bias: Any) -> None:
+    def _build(self, first: int, second: int, init: Init, bias: Bias) -> None:
         self.in1_features, self.in2_features = first, second
         self._create(init, (first, second, self.out_features), bias, (self.out_features,))
 
     def _size_from(self, x: Any, y: Any = None, *others: Any, **_: Any) -> None:
         self._build_for(*_pair(x, y))
 
-    def __call__(self, x: Any, y: Any = None) -> jax.Array:
+    def __call__(self, x: ArrayLike, y: ArrayLike | None = None) -> jax.Array:
         x, y = map(self._input, _pair(x, y))
         first, second, out = self.weight.shape
         check_last_axes(x, (first,))
@@ -109,21 +110,21 @@ class Scale(Weighted):
 
     def __init__(
         self,
-        size: Any | Sequence[int],
+        size: InputSize | Sequence[int],
         activation: Activation | None = None,
         *,
-        bias: Any = True,
+        bias: Bias = True,
         init: Init = ones,
     ) -> None:
         self.size = checked_features(self, size)
         self.activation = checked_activation(self, activation)
         self._build_or_wait(self.size, init=init, bias=bias)
 
-    def _build(self, size: Any, init: Init, bias: Any) -> None:
+    def _build(self, size: Any, init: Init, bias: Bias) -> None:
         self.size = size
         self._create(init, as_shape(size), bias, as_shape(size))
 
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: ArrayLike) -> jax.Array:
         x = self._input(x)
         check_last_axes(x, self.weight.shape)
         scaled = x * repeated_over(as_array(self.weight), x)

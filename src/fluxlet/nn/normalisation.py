@@ -11,6 +11,7 @@ import numpy as np
 from fluxlet._checks import checked_size
 from fluxlet.core import Buffer, as_array, uses_batch_statistics
 from fluxlet.core.arrays import is_half
+from fluxlet.core.types import ArrayLike
 from fluxlet.nn._arguments import (
     as_shape,
     check_last_axes,
@@ -18,7 +19,7 @@ from fluxlet.nn._arguments import (
     checked_features,
     spatial_input,
 )
-from fluxlet.nn._layer import Init, Weighted, activated, in_type_of
+from fluxlet.nn._layer import Bias, Init, InputSize, Weighted, activated, in_type_of
 from fluxlet.nn.init import ones, zeros
 from fluxlet.ops.activations import Activation
 from fluxlet.ops.batch_norm import batch_norm
@@ -29,18 +30,18 @@ from fluxlet.ops.layer_norm import layer_norm, rms_norm
 
 
 class _Normalisation(Weighted):
-    def _configure(self, activation: Any, affine: bool, eps: float) -> None:
+    def _configure(self, activation: Activation | None, affine: bool, eps: float) -> None:
         if not eps >= 0:
             raise ValueError(f"{type(self).__name__} expects an eps of 0 or more; got {eps}.")
         self.activation, self.affine, self.eps = checked_activation(self, activation), affine, eps
 
-    def _create_affine(self, shape: tuple[int, ...], init: Init, bias: Any) -> None:
+    def _create_affine(self, shape: tuple[int, ...], init: Init, bias: Bias) -> None:
         if self.affine:
             self._create(init, shape, bias, shape)
         else:
             self.weight = self.bias = None
 
-    def _input(self, x: Any) -> jax.Array:
+    def _input(self, x: ArrayLike) -> jax.Array:
         """`x` in the weight's type, unless that is a half precision, which would lose digits."""
         if self.weight is None:
             return as_float(x)
@@ -69,7 +70,7 @@ class _Tracking(_Normalisation):
             raise ValueError(f"{type(self).__name__} expects a momentum in [0, 1]; got {momentum}.")
         self.track_stats, self.momentum = track_stats, momentum
 
-    def _build(self, channels: int, init: Init, bias: Any) -> None:
+    def _build(self, channels: int, init: Init, bias: Bias) -> None:
         self.channels = channels
         self._create_affine((channels,), init, bias)
         self.mean = Buffer(zeros(channels), full_precision=True) if self.track_stats else None
@@ -125,14 +126,14 @@ class BatchNorm(_Tracking):
 
     def __init__(
         self,
-        channels: Any,
+        channels: InputSize,
         activation: Activation | None = None,
         *,
         affine: bool = True,
         track_stats: bool = True,
         momentum: float | None = 0.1,
         eps: float = 1e-5,
-        bias: Any = True,
+        bias: Bias = True,
         init: Init = ones,
     ) -> None:
         self.channels = checked_size(self, "channels", channels, inferable=True)
@@ -140,7 +141,7 @@ class BatchNorm(_Tracking):
         self._track(track_stats, momentum)
         self._build_or_wait(self.channels, init=init, bias=bias)
 
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: ArrayLike) -> jax.Array:
         x = _batch(self._input(x), self.channels)
         if self._is_tracked() and not uses_batch_statistics(self):
             return self._by_running_statistics(x)
@@ -166,14 +167,14 @@ class InstanceNorm(_Tracking):
 
     def __init__(
         self,
-        channels: Any,
+        channels: InputSize,
         activation: Activation | None = None,
         *,
         affine: bool = False,
         track_stats: bool = False,
         momentum: float = 0.1,
         eps: float = 1e-5,
-        bias: Any = True,
+        bias: Bias = True,
         init: Init = ones,
     ) -> None:
         self.channels = checked_size(self, "channels", channels, inferable=True)
@@ -181,7 +182,7 @@ class InstanceNorm(_Tracking):
         self._track(track_stats, momentum)
         self._build_or_wait(self.channels, init=init, bias=bias)
 
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: ArrayLike) -> jax.Array:
         x = spatial_input(self._input(x), channels=self.channels)
         if self._is_tracked() and not uses_batch_statistics(self):
             return self._by_running_statistics(x)
@@ -204,12 +205,12 @@ class GroupNorm(_Normalisation):
     def __init__(
         self,
         groups: int,
-        channels: Any,
+        channels: InputSize,
         activation: Activation | None = None,
         *,
         affine: bool = True,
         eps: float = 1e-5,
-        bias: Any = True,
+        bias: Bias = True,
         init: Init = ones,
     ) -> None:
         self.groups = checked_size(self, "groups, which comes before channels,", groups)
@@ -217,7 +218,7 @@ class GroupNorm(_Normalisation):
         self._configure(activation, affine, eps)
         self._build_or_wait(self.channels, init=init, bias=bias)
 
-    def _build(self, channels: int, init: Init, bias: Any) -> None:
+    def _build(self, channels: int, init: Init, bias: Bias) -> None:
         if channels % self.groups:
             raise ValueError(
                 "GroupNorm(groups, channels) expects channels that are a multiple of the groups; "
@@ -226,18 +227,18 @@ class GroupNorm(_Normalisation):
         self.channels = channels
         self._create_affine((channels,), init, bias)
 
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: ArrayLike) -> jax.Array:
         x = _batch(self._input(x), self.channels)
         y = group_norm(x, self.groups, self.weight, self.bias, eps=self.eps)
         return activated(self._output(y), None, self.activation)
 
 
 class _PerVector(_Normalisation):
-    def _build(self, size: Any, init: Init, bias: Any) -> None:
+    def _build(self, size: Any, init: Init, bias: Bias) -> None:
         self.size = size
         self._create_affine(as_shape(size), init, bias)
 
-    def _normalised(self, op: Any, x: Any, *weights: Any) -> jax.Array:
+    def _normalised(self, op: Any, x: ArrayLike, *weights: Any) -> jax.Array:
         x, shape = self._input(x), as_shape(self.size)
         check_last_axes(x, shape)
         vectors = x.reshape(*x.shape[: -len(shape)], math.prod(shape))
@@ -255,19 +256,19 @@ class LayerNorm(_PerVector):
 
     def __init__(
         self,
-        size: Any | Sequence[int],
+        size: InputSize | Sequence[int],
         activation: Activation | None = None,
         *,
         affine: bool = True,
         eps: float = 1e-5,
-        bias: Any = True,
+        bias: Bias = True,
         init: Init = ones,
     ) -> None:
         self.size = checked_features(self, size)
         self._configure(activation, affine, eps)
         self._build_or_wait(self.size, init=init, bias=bias)
 
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: ArrayLike) -> jax.Array:
         return self._normalised(layer_norm, x, self.weight, self.bias)
 
 
@@ -276,7 +277,7 @@ class RMSNorm(_PerVector):
 
     def __init__(
         self,
-        size: Any | Sequence[int],
+        size: InputSize | Sequence[int],
         *,
         affine: bool = True,
         eps: float = 1e-6,
@@ -286,7 +287,7 @@ class RMSNorm(_PerVector):
         self._configure(None, affine, eps)
         self._build_or_wait(self.size, init=init, bias=False)
 
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: ArrayLike) -> jax.Array:
         return self._normalised(rms_norm, x, self.weight)
 
 

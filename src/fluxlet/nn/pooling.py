@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fluxlet.core.types import ArrayLike
 from fluxlet.nn._arguments import checked_window, spatial_input
 from fluxlet.nn._layer import Layer
 from fluxlet.ops.adaptive_windows import adaptive_mean, side_by_side
@@ -43,7 +44,7 @@ class MaxPool(Layer):
         self.stride, self.padding, self.dilation = stride, padding, dilation
         self.ceil_mode, self.return_indices = ceil_mode, return_indices
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: ArrayLike) -> Any:
         return max_pool(
             spatial_input(as_float(x), len(self.window)),
             self.window,
@@ -73,7 +74,7 @@ class MeanPool(Layer):
         self.stride, self.padding, self.count_include_pad = stride, padding, count_include_pad
         self.ceil_mode = ceil_mode
 
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: ArrayLike) -> jax.Array:
         return mean_pool(
             spatial_input(as_float(x), len(self.window)),
             self.window,
@@ -96,7 +97,7 @@ class _AdaptivePool(Layer):
     def __init__(self, size: Sequence[int]) -> None:
         self.size = checked_window(self, "size", size)
 
-    def _input(self, x: Any) -> jax.Array:
+    def _input(self, x: ArrayLike) -> jax.Array:
         return _with_pixels(spatial_input(as_float(x), len(self.size)))
 
 
@@ -112,7 +113,7 @@ class AdaptiveMaxPool(_AdaptivePool):
         super().__init__(size)
         self.return_indices = return_indices
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: ArrayLike) -> Any:
         x = self._input(x)
         windows, owned = side_by_side(x, self.size)
         window = tuple(own.shape[1] for own in owned)
@@ -130,14 +131,14 @@ class AdaptiveMeanPool(_AdaptivePool):
     (1, 2, 3, 4)
     """
 
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: ArrayLike) -> jax.Array:
         return adaptive_mean(self._input(x), self.size)
 
 
 class GlobalMaxPool(Layer):
     """The largest entry of each channel: `(N, *spatial, C)` to `(N, C)`."""
 
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: ArrayLike) -> jax.Array:
         x = _with_pixels(spatial_input(as_float(x)))
         pixels = math.prod(x.shape[1:-1])
         # Not `jnp.max`, which would share the gradient among equal maxima.
@@ -147,7 +148,7 @@ class GlobalMaxPool(Layer):
 class GlobalMeanPool(Layer):
     """The mean of each channel: `(N, *spatial, C)` to `(N, C)`."""
 
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: ArrayLike) -> jax.Array:
         x = _with_pixels(spatial_input(as_float(x)))
         return x.mean(tuple(range(1, x.ndim - 1)))
 

@@ -1,13 +1,13 @@
 """Encodings of a token's position."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from fluxlet.core import as_array
+from fluxlet.core.types import ArrayLike
 from fluxlet.nn._layer import Layer
 from fluxlet.ops.dtypes import as_float, widened
 from fluxlet.ops.kernels.fusion_barrier import keep_table
@@ -27,7 +27,9 @@ class SinusoidalPositions(Layer):
     def __init__(self, base: float = 10_000.0) -> None:
         self.base = _checked_base(base)
 
-    def __call__(self, x: Any, offset: Any = 0, *, positions: Any = None) -> jax.Array:
+    def __call__(
+        self, x: ArrayLike, offset: ArrayLike = 0, *, positions: ArrayLike | None = None
+    ) -> jax.Array:
         x = as_float(x)
         if x.ndim != 3:
             raise ValueError(f"Expected an input of shape (N, T, features); got {x.shape}.")
@@ -58,7 +60,9 @@ class RotaryPositions(Layer):
         self.base, self.interleaved = _checked_base(base), interleaved
         self.frequencies = None if frequencies is None else _checked_frequencies(frequencies)
 
-    def __call__(self, x: Any, offset: Any = 0, *, positions: Any = None) -> jax.Array:
+    def __call__(
+        self, x: ArrayLike, offset: ArrayLike = 0, *, positions: ArrayLike | None = None
+    ) -> jax.Array:
         x = as_float(x)
         if x.ndim != 4 or x.shape[-1] % 2:
             raise ValueError(f"Expected an input of shape (N, T, heads, d), d even; got {x.shape}.")
@@ -100,7 +104,9 @@ def _geometric(base: float, x: jax.Array) -> jax.Array:
     return base ** -jnp.asarray(np.arange(0, x.shape[-1], 2) / x.shape[-1], x.dtype)
 
 
-def _angles(x: jax.Array, offset: Any, positions: Any, rates: jax.Array) -> jax.Array:
+def _angles(
+    x: jax.Array, offset: ArrayLike, positions: ArrayLike | None, rates: jax.Array
+) -> jax.Array:
     """`(N or 1, T, pairs)`, in the type of `x`."""
     offset, (batch, length) = as_array(offset), x.shape[:2]
     if offset.shape not in ((), (batch,)):

@@ -1,14 +1,14 @@
 """A rectifier that learns its slope."""
 
 import numbers
-from typing import Any
 
 import jax
 import numpy as np
 
 from fluxlet._checks import checked_size
+from fluxlet.core.types import ArrayLike
 from fluxlet.nn._arguments import check_last_axes
-from fluxlet.nn._layer import Init, Sized, in_type_of, parameter
+from fluxlet.nn._layer import Init, InputSize, Sized, in_type_of, parameter
 from fluxlet.ops.activations import leaky_relu
 from fluxlet.ops.dtypes import widened
 
@@ -22,7 +22,7 @@ class PReLU(Sized):
     [-0.5, 3.0]
     """
 
-    def __init__(self, channels: Any = 1, *, init: Init = 0.25) -> None:
+    def __init__(self, channels: InputSize = 1, *, init: Init = 0.25) -> None:
         self.channels = checked_size(self, "channels", channels, inferable=True)
         self._build_or_wait(self.channels, init=init)
 
@@ -31,7 +31,7 @@ class PReLU(Sized):
         start = np.full(channels, init, np.float32) if isinstance(init, numbers.Real) else init
         self.weight = parameter(self, "init", start, (channels,))
 
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: ArrayLike) -> jax.Array:
         x, slopes = in_type_of(self.weight, x), widened(self.weight)
         if slopes.size == 1:
             return leaky_relu(x, slopes.reshape(()))

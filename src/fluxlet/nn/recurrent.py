@@ -15,8 +15,9 @@ import jax.numpy as jnp
 from fluxlet._checks import checked_callable, checked_count, checked_size
 from fluxlet._jax_internals import Tracer
 from fluxlet.core import RandomStream, as_array
+from fluxlet.core.types import ArrayLike
 from fluxlet.nn._arguments import check_last_axes
-from fluxlet.nn._layer import Init, Weighted, parameter
+from fluxlet.nn._layer import Bias, Init, InputSize, Weighted, parameter
 from fluxlet.nn._recurrent_stack import by_level, through_levels
 from fluxlet.nn.dropout import dropped_by
 from fluxlet.nn.init import glorot_uniform, zeros
@@ -38,10 +39,10 @@ class _Recurrence(Weighted):
 
     def __init__(
         self,
-        in_features: Any,
+        in_features: InputSize,
         hidden: int,
         *,
-        bias: Any = True,
+        bias: Bias = True,
         init: Init = glorot_uniform,
         hidden_init: Init = glorot_uniform,
     ) -> None:
@@ -53,7 +54,7 @@ class _Recurrence(Weighted):
     def _outputs(self) -> int:
         return self.proj_size or self.hidden
 
-    def _build(self, in_features: int, init: Init, hidden_init: Init, bias: Any) -> None:
+    def _build(self, in_features: int, init: Init, hidden_init: Init, bias: Bias) -> None:
         self.in_features, width = in_features, self._GATES * self.hidden
         self._create(init, (in_features, width), bias, (width,))
         shape = (self._outputs, width)
@@ -63,7 +64,7 @@ class _Recurrence(Weighted):
         """Every step's output, and the last state."""
         raise NotImplementedError
 
-    def _checked_input(self, x: Any, *leading: str) -> jax.Array:
+    def _checked_input(self, x: ArrayLike, *leading: str) -> jax.Array:
         x, axes = self._input(x), ", ".join(leading)
         if x.ndim != len(leading) + 1:
             raise ValueError(
@@ -88,11 +89,11 @@ class _Recurrence(Weighted):
 class _Elman(_Recurrence):
     def __init__(
         self,
-        in_features: Any,
+        in_features: InputSize,
         hidden: int,
         activation: Activation = tanh,
         *,
-        bias: Any = True,
+        bias: Bias = True,
         init: Init = glorot_uniform,
         hidden_init: Init = glorot_uniform,
     ) -> None:
@@ -108,7 +109,7 @@ class _LongShortTerm(_Recurrence):
     _GATES = 4
     projection: Any = None
 
-    def _build(self, in_features: int, init: Init, hidden_init: Init, bias: Any) -> None:
+    def _build(self, in_features: int, init: Init, hidden_init: Init, bias: Bias) -> None:
         super()._build(in_features, init, hidden_init, bias)
         if self.proj_size:
             start = hidden_init if callable(hidden_init) else glorot_uniform
@@ -127,7 +128,7 @@ class _LongShortTerm(_Recurrence):
 class _Gated(_Recurrence):
     _GATES = 3
 
-    def _build(self, in_features: int, init: Init, hidden_init: Init, bias: Any) -> None:
+    def _build(self, in_features: int, init: Init, hidden_init: Init, bias: Bias) -> None:
         super()._build(in_features, init, hidden_init, bias)
         self.hidden_bias = None
         if self.bias is not None:
@@ -148,7 +149,11 @@ class _OverSequence(_Recurrence):
     layers, dropout = 1, 0.0
 
     def _stack_up(
-        self, level: Callable[[Any], "_OverSequence"], in_features: Any, layers: int, dropout: float
+        self,
+        level: Callable[[Any], "_OverSequence"],
+        in_features: InputSize,
+        layers: int,
+        dropout: float,
     ) -> bool:
         """Whether this is a stack. If so, `level` makes each of its layers from an input size."""
         layers = checked_size(self, "layers", layers)
@@ -191,7 +196,12 @@ class _OverSequence(_Recurrence):
         return dropped_by(self, x, self.dropout)
 
     def __call__(
-        self, x: Any, state: Any = None, *, lengths: Any = None, return_state: bool = False
+        self,
+        x: ArrayLike,
+        state: Any = None,
+        *,
+        lengths: ArrayLike | None = None,
+        return_state: bool = False,
     ) -> Any:
         """Every step's output, `(N, T, hidden)`; with `return_state`, also the last state.
 
@@ -207,10 +217,10 @@ class _OverSequence(_Recurrence):
             outputs, state = through_levels(levels, self._between_levels, x, states)
         return (outputs, state) if return_state else outputs
 
-    def _alone(self, x: Any, state: Any, lengths: Any) -> tuple[jax.Array, Any]:
+    def _alone(self, x: ArrayLike, state: Any, lengths: ArrayLike | None) -> tuple[jax.Array, Any]:
         x = self._checked_input(x, "N", "T")
         if lengths is not None:
-            lengths = checked_lengths(lengths, *x.shape[:2])
+            lengths = checked_lengths(lengths, x.shape[0], x.shape[1])
         outputs, state = self._run(x, state, lengths)
         if isinstance(lengths, Tracer):
             # What raises outside compilation must not pass unseen inside it.
@@ -221,7 +231,7 @@ class _OverSequence(_Recurrence):
 
 
 class _OneStep(_Recurrence):
-    def __call__(self, x: Any, state: Any = None) -> Any:
+    def __call__(self, x: ArrayLike, state: Any = None) -> Any:
         """The state after one step on `x`, `(N, in_features)`."""
         return self._run(self._checked_input(x, "N")[:, None], state, None)[1]
 
@@ -234,17 +244,17 @@ class RNN(_OverSequence, _Elman):
 
     def __init__(
         self,
-        in_features: Any,
+        in_features: InputSize,
         hidden: int,
         activation: Activation = tanh,
         *,
         layers: int = 1,
         dropout: float = 0.0,
-        bias: Any = True,
+        bias: Bias = True,
         init: Init = glorot_uniform,
         hidden_init: Init = glorot_uniform,
     ) -> None:
-        options = {"bias": bias, "init": init, "hidden_init": hidden_init}
+        options: dict[str, Any] = {"bias": bias, "init": init, "hidden_init": hidden_init}
         level = functools.partial(RNN, hidden=hidden, activation=activation, **options)
         if not self._stack_up(level, in_features, layers, dropout):
             super().__init__(in_features, hidden, activation, **options)
@@ -263,19 +273,19 @@ class LSTM(_OverSequence, _LongShortTerm):
 
     def __init__(
         self,
-        in_features: Any,
+        in_features: InputSize,
         hidden: int,
         *,
         layers: int = 1,
         dropout: float = 0.0,
         proj_size: int = 0,
-        bias: Any = True,
+        bias: Bias = True,
         init: Init = glorot_uniform,
         hidden_init: Init = glorot_uniform,
     ) -> None:
         if checked_count(proj_size, "proj_size", least=0):
             self.proj_size = int(proj_size)
-        options = {"bias": bias, "init": init, "hidden_init": hidden_init}
+        options: dict[str, Any] = {"bias": bias, "init": init, "hidden_init": hidden_init}
         level = functools.partial(LSTM, hidden=hidden, proj_size=proj_size, **options)
         if not self._stack_up(level, in_features, layers, dropout):
             super().__init__(in_features, hidden, **options)
@@ -293,16 +303,16 @@ class GRU(_OverSequence, _Gated):
 
     def __init__(
         self,
-        in_features: Any,
+        in_features: InputSize,
         hidden: int,
         *,
         layers: int = 1,
         dropout: float = 0.0,
-        bias: Any = True,
+        bias: Bias = True,
         init: Init = glorot_uniform,
         hidden_init: Init = glorot_uniform,
     ) -> None:
-        options = {"bias": bias, "init": init, "hidden_init": hidden_init}
+        options: dict[str, Any] = {"bias": bias, "init": init, "hidden_init": hidden_init}
         level = functools.partial(GRU, hidden=hidden, **options)
         if not self._stack_up(level, in_features, layers, dropout):
             super().__init__(in_features, hidden, **options)

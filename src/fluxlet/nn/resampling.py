@@ -1,11 +1,11 @@
 """Layers that enlarge the spatial axes of `(N, *spatial, C)`."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 
 from fluxlet._checks import checked_size
+from fluxlet.core.types import ArrayLike
 from fluxlet.nn._layer import Layer
 from fluxlet.ops.resampling import Scale, check_upsampling, pixel_shuffle, upsample
 
@@ -28,7 +28,7 @@ class Upsample(Layer):
         check_upsampling(scale, size, mode, align_corners)
         self.scale, self.size, self.mode, self.align_corners = scale, size, mode, align_corners
 
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: ArrayLike) -> jax.Array:
         return upsample(
             x, self.scale, size=self.size, mode=self.mode, align_corners=self.align_corners
         )
@@ -40,5 +40,5 @@ class PixelShuffle(Layer):
     def __init__(self, factor: int) -> None:
         self.factor = checked_size(self, "factor", factor)
 
-    def __call__(self, x: Any) -> jax.Array:
+    def __call__(self, x: ArrayLike) -> jax.Array:
         return pixel_shuffle(x, self.factor)

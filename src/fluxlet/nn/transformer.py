@@ -7,8 +7,9 @@ import jax
 
 from fluxlet._checks import checked_size
 from fluxlet.core import is_unsized, modules
+from fluxlet.core.types import ArrayLike
 from fluxlet.nn._arguments import check_last_axes, checked_activation
-from fluxlet.nn._layer import Initialiser, Sized, first_weight, in_type_of
+from fluxlet.nn._layer import Initialiser, InputSize, Sized, first_weight, in_type_of
 from fluxlet.nn.attention import MultiHeadAttention, is_plain_dense
 from fluxlet.nn.init import glorot_uniform
 from fluxlet.nn.kv_cache import KVCache
@@ -46,7 +47,7 @@ class TransformerBlock(Sized):
 
     def __init__(
         self,
-        size: Any,
+        size: InputSize,
         heads: int,
         hidden: int | None = None,
         activation: Activation = gelu,
@@ -82,7 +83,9 @@ class TransformerBlock(Sized):
         activation = checked_activation(self, activation)
         self._build_or_wait(self.size, activation=activation, bias=bias, eps=eps, init=init)
 
-    def _build(self, size: int, activation: Activation, bias: bool, eps: float, init: Any) -> None:
+    def _build(
+        self, size: int, activation: Activation, bias: bool, eps: float, init: Initialiser
+    ) -> None:
         self.size, hidden = size, self.hidden or 4 * size
         self.linear1 = Dense(size, hidden, activation, bias=bias, init=init)
         self.linear2 = Dense(hidden, size, bias=bias, init=init)
@@ -122,22 +125,22 @@ class TransformerBlock(Sized):
 
     def __call__(
         self,
-        x: Any,
+        x: ArrayLike,
         *,
-        mask: Any = None,
+        mask: ArrayLike | None = None,
         causal: bool | None = None,
         cache: KVCache | None = None,
-        key_lengths: Any = None,
-        bias: Any = None,
-        positions: Any = None,
+        key_lengths: ArrayLike | None = None,
+        bias: ArrayLike | None = None,
+        positions: ArrayLike | None = None,
     ) -> jax.Array:
         """`(N, T, size)` to the same shape. The options are `MultiHeadAttention`'s."""
         x = in_type_of(first_weight(self.linear2, self), x)
         check_last_axes(x, (self.size,), "N, T")
         causal = self.causal if causal is None else causal
         # Only when given, so that an attention of the user's need not take them.
-        extras = {"key_lengths": key_lengths, "bias": bias, "positions": positions}
-        extras = {name: value for name, value in extras.items() if value is not None}
+        given = {"key_lengths": key_lengths, "bias": bias, "positions": positions}
+        extras: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
 
         def attend(x: jax.Array) -> jax.Array:
             return self._dropped(self.attention(x, mask=mask, causal=causal, cache=cache, **extras))

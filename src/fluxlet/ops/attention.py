@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from fluxlet._checks import check_not_traced, checked_count
 from fluxlet.core import as_array, next_key
+from fluxlet.core.types import ArrayLike
 from fluxlet.ops.dtypes import widened
 from fluxlet.ops.indexing import checked_lengths
 from fluxlet.ops.kernels import attention as kernels
@@ -19,14 +20,14 @@ with_ordinary_keys = jax.make_user_context(default_value=False)
 
 
 def attention(
-    q: Any,
-    k: Any,
-    v: Any,
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
     *,
-    mask: Any = None,
-    bias: Any = None,
+    mask: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
     causal: bool = False,
-    key_lengths: Any = None,
+    key_lengths: ArrayLike | None = None,
     window: int | None = None,
     scale: Any = None,
     dropout: float = 0.0,
@@ -82,10 +83,10 @@ def attention_weights(
     q: jax.Array,
     k: jax.Array,
     *,
-    mask: Any,
-    bias: Any,
+    mask: ArrayLike | None,
+    bias: ArrayLike | None,
     causal: bool,
-    key_lengths: Any,
+    key_lengths: ArrayLike | None,
     window: int | None,
     scale: Any,
 ) -> jax.Array:
@@ -118,7 +119,7 @@ def _window(window: int | None, shape: tuple[int, ...]) -> int:
     return size if is_free or size < max(shape[2:]) else 0
 
 
-def _lengths(key_lengths: Any, shape: tuple[int, ...]) -> jax.Array | None:
+def _lengths(key_lengths: ArrayLike | None, shape: tuple[int, ...]) -> jax.Array | None:
     """Clipped, since traced lengths are not checked, and cuDNN would read as far as they say."""
     if key_lengths is None:
         return None
@@ -145,7 +146,7 @@ def _check_inputs(q: jax.Array, k: jax.Array, v: jax.Array) -> None:
             raise TypeError(f"attention expects a floating-point {name}, but got {x.dtype}")
 
 
-def checked_mask(mask: Any, scores_shape: tuple[int, ...]) -> jax.Array | None:
+def checked_mask(mask: ArrayLike | None, scores_shape: tuple[int, ...]) -> jax.Array | None:
     """`mask` with four axes."""
     if mask is None:
         return None
@@ -158,7 +159,7 @@ def checked_mask(mask: Any, scores_shape: tuple[int, ...]) -> jax.Array | None:
     return _with_four_axes("mask", mask, scores_shape)
 
 
-def checked_bias(bias: Any, scores_shape: tuple[int, ...]) -> jax.Array | None:
+def checked_bias(bias: ArrayLike | None, scores_shape: tuple[int, ...]) -> jax.Array | None:
     """`bias` with four axes."""
     if bias is None:
         return None

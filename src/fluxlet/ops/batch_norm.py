@@ -13,12 +13,12 @@ from fluxlet.ops.per_channel import per_channel
 
 
 def batch_norm(
-    x: Any,
-    weight: Any = None,
-    bias: Any = None,
+    x: ArrayLike,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
     *,
-    mean: Any = None,
-    var: Any = None,
+    mean: ArrayLike | None = None,
+    var: ArrayLike | None = None,
     eps: float = 1e-5,
     activation: Activation | None = None,
     return_stats: bool = False,

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fluxlet.core.types import ArrayLike
 from fluxlet.ops.activations import Activation, relu
 from fluxlet.ops.dtypes import as_float, repeated_over, widened
 from fluxlet.ops.kernels.conv.epilogue import convolve_bias_relu
@@ -18,8 +19,8 @@ from fluxlet.ops.windows import Padding, Sizes, Window, per_axis
 
 
 def conv(
-    x: Any,
-    w: Any,
+    x: ArrayLike,
+    w: ArrayLike,
     *,
     stride: Sizes = 1,
     padding: Padding = 0,
@@ -48,12 +49,12 @@ def conv(
 
 
 def conv_bias_act(
-    x: Any,
-    w: Any,
-    b: Any,
+    x: ArrayLike,
+    w: ArrayLike,
+    b: ArrayLike | None,
     activation: Activation | None = None,
     *,
-    z: Any = None,
+    z: ArrayLike | None = None,
     alpha: Any = 1,
     beta: Any = 1,
     stride: Sizes = 1,
@@ -81,8 +82,8 @@ def conv_bias_act(
 
 
 def conv_transpose(
-    x: Any,
-    w: Any,
+    x: ArrayLike,
+    w: ArrayLike,
     *,
     stride: Sizes = 1,
     padding: Padding = 0,
@@ -113,8 +114,8 @@ def conv_transpose(
 
 
 def conv_grad_data(
-    dy: Any,
-    w: Any,
+    dy: ArrayLike,
+    w: ArrayLike,
     x_shape: Sequence[int],
     *,
     stride: Sizes = 1,
@@ -133,8 +134,8 @@ def conv_grad_data(
 
 
 def conv_grad_filter(
-    x: Any,
-    dy: Any,
+    x: ArrayLike,
+    dy: ArrayLike,
     w_shape: Sequence[int],
     *,
     stride: Sizes = 1,
@@ -152,7 +153,9 @@ def conv_grad_filter(
     return _scaled(alpha, filter_gradient(x, dy, problem))
 
 
-def conv_grad_bias(dy: Any, *, alpha: Any = 1, beta: Any = 0, into: Any = None) -> jax.Array:
+def conv_grad_bias(
+    dy: ArrayLike, *, alpha: Any = 1, beta: Any = 0, into: ArrayLike | None = None
+) -> jax.Array:
     """`alpha` times the sum of `dy` for each channel, plus `beta * into`, as a new array.
 
     With `beta=0` the values of `into` are not read.

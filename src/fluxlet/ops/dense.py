@@ -6,11 +6,14 @@ import jax
 import jax.numpy as jnp
 
 from fluxlet.core import Transposed, as_array
+from fluxlet.core.types import ArrayLike
 from fluxlet.ops.activations import Activation, if_fusable
 from fluxlet.ops.kernels import dense as kernels
 
 
-def dense(x: Any, w: Any, b: Any = None, activation: Activation | None = None) -> jax.Array:
+def dense(
+    x: ArrayLike, w: Any, b: ArrayLike | None = None, activation: Activation | None = None
+) -> jax.Array:
     """`activation(x @ w + b)` for `x` of shape `(..., in)`, `w` `(in, out)` and `b` `(out,)`.
 
     A weight given as the view `param.T` is used where it lies, with no transposed copy.

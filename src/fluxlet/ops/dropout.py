@@ -11,6 +11,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from fluxlet._jax_internals import Tracer
 from fluxlet.core import next_key
 from fluxlet.core.handles.random import avalanche
+from fluxlet.core.types import ArrayLike
 from fluxlet.ops.dtypes import as_float, widened
 
 
@@ -35,7 +36,7 @@ def keep_mask(key: jax.Array, shape: tuple[int, ...], p: Any) -> jax.Array:
 
 
 def dropout(
-    x: Any,
+    x: ArrayLike,
     p: float = 0.5,
     *,
     training: bool = True,

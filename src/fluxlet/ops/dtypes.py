@@ -1,21 +1,20 @@
 """The float type in which an op computes."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
 from fluxlet.core import as_array
 from fluxlet.core.arrays import is_half
+from fluxlet.core.types import ArrayLike
 
 
-def as_float(x: Any) -> jax.Array:
+def as_float(x: ArrayLike) -> jax.Array:
     """`x` as an array, with integers and booleans turned to float32."""
     x = as_array(x)
     return x if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(jnp.float32)
 
 
-def widened(x: Any) -> jax.Array:
+def widened(x: ArrayLike) -> jax.Array:
     """`x` in at least float32: half precision overflows in powers and loses long sums."""
     x = as_float(x)
     return x.astype(jnp.float32) if is_half(x) else x

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from fluxlet.core import as_array
 from fluxlet.core.tracing.staging import running_pass
+from fluxlet.core.types import ArrayLike
 from fluxlet.ops.dtypes import as_float, widened
 from fluxlet.ops.indexing import checked_indices, narrowed, take_rows
 from fluxlet.ops.kernels.rows import (
@@ -24,7 +25,7 @@ Array = jax.Array
 _REDUCTIONS = ("sum", "mean", "max", "min", "prod")
 
 
-def gather(x: Any, indices: Any) -> Array:
+def gather(x: ArrayLike, indices: ArrayLike) -> Array:
     """The rows `x[indices]`: `(rows, *rest)` to `(*indices.shape, *rest)`.
 
     An index out of range, a negative one included, raises. Under compilation it gives a row of
@@ -42,7 +43,7 @@ def gather(x: Any, indices: Any) -> Array:
     return _rows(x, indices)
 
 
-def scatter(x: Any, indices: Any, size: int, reduce: str = "sum") -> Array:
+def scatter(x: ArrayLike, indices: ArrayLike, size: int, reduce: str = "sum") -> Array:
     """`size` rows, where row `i` reduces the rows of `x` whose index is `i`.
 
     `(*indices.shape, *rest)` becomes `(size, *rest)`. `reduce` is `"sum"`, `"mean"`, `"max"`,
@@ -83,7 +84,7 @@ def scatter(x: Any, indices: Any, size: int, reduce: str = "sum") -> Array:
     return jnp.where(valid, totals, jnp.asarray(_in_place_of_nan(x), x.dtype))
 
 
-def _checked_numbers(x: Any, name: str) -> Array:
+def _checked_numbers(x: ArrayLike, name: str) -> Array:
     x = as_array(x)
     if not (_is_floating(x) or jnp.issubdtype(x.dtype, jnp.integer)):
         raise TypeError(f"{name} takes floats or integers; got {x.dtype}. Convert it with astype.")
@@ -103,7 +104,7 @@ def _checked_size(size: Any) -> Any:
     return size
 
 
-def _checked_places(indices: Any, size: int) -> Array:
+def _checked_places(indices: ArrayLike, size: int) -> Array:
     """`indices` as the kernels take them."""
     indices = checked_indices(indices, size, "index")
     if size == 0 and indices.size:

@@ -1,12 +1,13 @@
 """Reading an image at positions that are themselves computed, as in warping by a flow."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fluxlet.core.types import ArrayLike
 from fluxlet.ops.activations import hard_tanh
 from fluxlet.ops.dtypes import as_float, widened
 from fluxlet.ops.resampling import INTERPOLATION_POINTS, cubic_weights
@@ -23,8 +24,8 @@ class _Taps(NamedTuple):
 
 
 def grid_sample(
-    x: Any,
-    grid: Any,
+    x: ArrayLike,
+    grid: ArrayLike,
     *,
     mode: str = "bilinear",
     padding_mode: str = "zeros",

@@ -1,16 +1,20 @@
 """Group normalisation."""
 
-from typing import Any
-
 import jax
 
+from fluxlet.core.types import ArrayLike
 from fluxlet.ops.dtypes import as_float
 from fluxlet.ops.kernels import group_norm as kernels
 from fluxlet.ops.per_channel import per_channel
 
 
 def group_norm(
-    x: Any, groups: int, weight: Any = None, bias: Any = None, *, eps: float = 1e-5
+    x: ArrayLike,
+    groups: int,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    eps: float = 1e-5,
 ) -> jax.Array:
     """Standardises each example of `(N, *spatial, C)` over space and each group of channels.
 

@@ -9,10 +9,13 @@ import numpy as np
 from fluxlet._jax_internals import Tracer
 from fluxlet.core import Operation, as_array
 from fluxlet.core.arrays import is_half
+from fluxlet.core.types import ArrayLike
 from fluxlet.ops.dtypes import widened
 
 
-def checked_indices(indices: Any, count: int, noun: str, *, ignore: int | None = None) -> jax.Array:
+def checked_indices(
+    indices: ArrayLike, count: int, noun: str, *, ignore: int | None = None
+) -> jax.Array:
     """`indices` as an integer array. Where their values are known, they must be in range."""
     checked = as_array(indices)
     if not jnp.issubdtype(checked.dtype, jnp.integer):
@@ -26,7 +29,9 @@ def checked_indices(indices: Any, count: int, noun: str, *, ignore: int | None =
     return checked if checked.dtype.itemsize > 4 else checked.astype(jnp.int32)
 
 
-def checked_lengths(lengths: Any, batch: int, longest: int, name: str = "lengths") -> jax.Array:
+def checked_lengths(
+    lengths: ArrayLike, batch: int, longest: int, name: str = "lengths"
+) -> jax.Array:
     """The lengths of a batch of padded sequences, as an integer array."""
     lengths = checked_indices(lengths, longest + 1, f"of {name}")
     if lengths.shape != (batch,):
@@ -84,7 +89,7 @@ def one_hot_or_nan(labels: jax.Array, classes: int, dtype: Any) -> jax.Array:
     return jnp.where((labels >= 0) & (labels < classes), hot, np.nan)
 
 
-def one_hot(labels: Any, classes: int, *, dtype: Any = jnp.float32) -> jax.Array:
+def one_hot(labels: ArrayLike, classes: int, *, dtype: Any = jnp.float32) -> jax.Array:
     """A new last axis of size `classes`, which is 1 at each label and 0 elsewhere.
 
     A label out of range raises. Under compilation it gives a row of NaN, or of zeros if `dtype`

@@ -1,16 +1,21 @@
 """Normalisation of each vector along the last axis."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
 from fluxlet.core import as_array
+from fluxlet.core.types import ArrayLike
 from fluxlet.ops.kernels import layer_norm as kernels
 from fluxlet.ops.per_channel import per_channel
 
 
-def layer_norm(x: Any, weight: Any = None, bias: Any = None, *, eps: float = 1e-5) -> jax.Array:
+def layer_norm(
+    x: ArrayLike,
+    weight: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    eps: float = 1e-5,
+) -> jax.Array:
     """`(x - mean) / sqrt(var + eps) * weight + bias`, with statistics over the last axis.
 
     `weight` and `bias` have shape `(features,)`. The variance is taken about the mean and in at
@@ -26,7 +31,7 @@ def layer_norm(x: Any, weight: Any = None, bias: Any = None, *, eps: float = 1e-
     return _normalise(x, weight, bias, eps=eps, centre=True)
 
 
-def rms_norm(x: Any, weight: Any = None, *, eps: float = 1e-6) -> jax.Array:
+def rms_norm(x: ArrayLike, weight: ArrayLike | None = None, *, eps: float = 1e-6) -> jax.Array:
     """`x / sqrt(mean(x²) + eps) * weight` over the last axis; `weight` is `(features,)`."""
     x = _checked_input("rms_norm", x)
     return _normalise(x, per_channel("rms_norm", "weight", weight, x), None, eps=eps, centre=False)
@@ -40,7 +45,7 @@ def _normalise(
     return kernels.layer_norm(x, weight, bias, eps=eps, centre=centre)[0]
 
 
-def _checked_input(op: str, x: Any) -> jax.Array:
+def _checked_input(op: str, x: ArrayLike) -> jax.Array:
     x = as_array(x)
     if x.ndim == 0:
         raise ValueError(f"{op} expects an input of shape (..., features), but got a scalar")

@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from fluxlet._checks import check_not_traced
+from fluxlet.core.types import ArrayLike
 from fluxlet.ops.dtypes import as_float, widened
 
 
 def normalize(
-    x: Any, p: float = 2, axis: int | Sequence[int] = -1, *, eps: float = 1e-12
+    x: ArrayLike, p: float = 2, axis: int | Sequence[int] = -1, *, eps: float = 1e-12
 ) -> jax.Array:
     """`x / max(norm, eps)`, with the `p`-norm along `axis`. A vector of zeros stays zero.
 

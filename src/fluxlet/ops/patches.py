@@ -2,7 +2,6 @@
 
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +9,14 @@ import numpy as np
 
 from fluxlet.core import as_array
 from fluxlet.core.arrays import is_half
+from fluxlet.core.types import ArrayLike
 from fluxlet.ops.dtypes import as_float, widened
 from fluxlet.ops.resampling import pad
 from fluxlet.ops.windows import Padding, Sizes, Window, per_axis
 
 
 def unfold(
-    x: Any, window: Sizes, *, stride: Sizes = 1, padding: Padding = 0, dilation: Sizes = 1
+    x: ArrayLike, window: Sizes, *, stride: Sizes = 1, padding: Padding = 0, dilation: Sizes = 1
 ) -> jax.Array:
     """Each window's entries as a row: `(N, *spatial, C)` to `(N, windows, C * prod(window))`.
 
@@ -35,7 +35,7 @@ def unfold(
 
 
 def fold(
-    x: Any,
+    x: ArrayLike,
     output_size: Sizes,
     window: Sizes,
     *,

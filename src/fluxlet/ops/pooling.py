@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlet._checks import check_not_traced
+from fluxlet.core.types import ArrayLike
 from fluxlet.ops.dtypes import as_float, widened
 from fluxlet.ops.indexing import checked_indices, narrowed
 from fluxlet.ops.kernels import pooling as kernels
@@ -18,7 +19,7 @@ from fluxlet.ops.windows import Axis, Padding, Sizes, Window, padding_pairs, per
 
 
 def max_pool(
-    x: Any,
+    x: ArrayLike,
     window: Sizes,
     *,
     stride: Sizes | None = None,
@@ -43,7 +44,7 @@ def max_pool(
 
 
 def mean_pool(
-    x: Any,
+    x: ArrayLike,
     window: Sizes,
     *,
     stride: Sizes | None = None,
@@ -66,7 +67,12 @@ def mean_pool(
 
 
 def lp_pool(
-    x: Any, norm_type: float, window: Sizes, *, stride: Sizes | None = None, ceil_mode: bool = False
+    x: ArrayLike,
+    norm_type: float,
+    window: Sizes,
+    *,
+    stride: Sizes | None = None,
+    ceil_mode: bool = False,
 ) -> jax.Array:
     """`sum(x**p) ** (1 / p)` over each window, where `p` is `norm_type`.
 
@@ -90,8 +96,8 @@ def lp_pool(
 
 
 def max_unpool(
-    x: Any,
-    indices: Any,
+    x: ArrayLike,
+    indices: ArrayLike,
     window: Sizes,
     *,
     stride: Sizes | None = None,
@@ -124,8 +130,8 @@ def max_unpool(
 
 
 def max_pool_grad(
-    dy: Any,
-    x: Any,
+    dy: ArrayLike,
+    x: ArrayLike,
     window: Sizes,
     *,
     stride: Sizes | None = None,
@@ -140,8 +146,8 @@ def max_pool_grad(
 
 
 def mean_pool_grad(
-    dy: Any,
-    x: Any,
+    dy: ArrayLike,
+    x: ArrayLike,
     window: Sizes,
     *,
     stride: Sizes | None = None,
@@ -217,7 +223,7 @@ def _last_sources(indices: jax.Array, pixels: int) -> jax.Array:
     return nobody.at[examples, flat, channels].max(positions, mode="drop")
 
 
-def _cotangent(dy: Any, x: jax.Array, window: Window) -> jax.Array:
+def _cotangent(dy: ArrayLike, x: jax.Array, window: Window) -> jax.Array:
     dy, expected = as_float(dy), (x.shape[0], *window.each("output"), x.shape[-1])
     if dy.shape != expected:
         raise ValueError(f"expected dy to have the pooled shape {expected}, but got {dy.shape}")

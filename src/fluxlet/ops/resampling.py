@@ -11,6 +11,7 @@ import numpy as np
 from fluxlet._checks import check_not_traced
 from fluxlet.core import as_array
 from fluxlet.core.arrays import is_half
+from fluxlet.core.types import ArrayLike
 from fluxlet.ops.adaptive_windows import adaptive_mean
 from fluxlet.ops.dtypes import as_float, widened
 from fluxlet.ops.windows import checked_padding, per_axis
@@ -42,7 +43,7 @@ def _spatial_rank(op: str, x: jax.Array) -> int:
     return x.ndim - 2
 
 
-def pad(x: Any, padding: Any, *, mode: str = "constant", value: float = 0) -> jax.Array:
+def pad(x: ArrayLike, padding: Any, *, mode: str = "constant", value: float = 0) -> jax.Array:
     """Pads the spatial axes of `(N, *spatial, C)`.
 
     `padding` is an int, one int for each axis, or a `(before, after)` pair for each; a negative
@@ -100,7 +101,7 @@ def check_upsampling(scale: Any, size: Any, mode: str, align_corners: bool) -> N
 
 
 def upsample(
-    x: Any,
+    x: ArrayLike,
     scale: Scale | None = None,
     *,
     size: int | Sequence[int] | None = None,
@@ -189,7 +190,7 @@ def cubic_weights(distance: Any, a: float = -0.75) -> tuple[Any, Any]:
     return near, a * (distance**3 - 5 * distance**2 + 8 * distance - 4)
 
 
-def pixel_shuffle(x: Any, factor: int) -> jax.Array:
+def pixel_shuffle(x: ArrayLike, factor: int) -> jax.Array:
     """Moves channels into space: `(N, H, W, C * factor**2)` to `(N, H * factor, W * factor, C)`.
 
     It serves any number of spatial axes, and orders the channels as PyTorch does.

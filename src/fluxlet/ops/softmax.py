@@ -1,11 +1,11 @@
 """Softmax, log-softmax and their gradients."""
 
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from fluxlet.core.types import ArrayLike
 from fluxlet.ops.dtypes import as_float, widened
 
 Axis = int | tuple[int, ...]
@@ -46,7 +46,7 @@ def _log_softmax_jvp(axis: Axis, fast: bool, primals: tuple, tangents: tuple) ->
     return y, t - (jnp.exp(y) * t).sum(axis, keepdims=True)
 
 
-def softmax(x: Any, axis: Axis = -1, *, fast: bool = False) -> jax.Array:
+def softmax(x: ArrayLike, axis: Axis = -1, *, fast: bool = False) -> jax.Array:
     """`exp(x) / sum(exp(x))` along `axis`.
 
     An entry of -inf has probability 0, entries of +inf share probability 1, and a row that is all
@@ -59,27 +59,29 @@ def softmax(x: Any, axis: Axis = -1, *, fast: bool = False) -> jax.Array:
     return _softmax(widened(x), axis, fast).astype(x.dtype)
 
 
-def log_softmax(x: Any, axis: Axis = -1, *, fast: bool = False) -> jax.Array:
+def log_softmax(x: ArrayLike, axis: Axis = -1, *, fast: bool = False) -> jax.Array:
     """`log(softmax(x))`, without underflow."""
     x = as_float(x)
     return _log_softmax(widened(x), axis, fast).astype(x.dtype)
 
 
-def _cotangent(dy: Any, x: jax.Array) -> jax.Array:
+def _cotangent(dy: ArrayLike, x: jax.Array) -> jax.Array:
     dy = widened(dy)
     if dy.shape != x.shape:
         raise ValueError(f"dy must have x's shape {x.shape}; got {dy.shape}.")
     return dy
 
 
-def softmax_grad(dy: Any, x: Any, axis: Axis = -1, *, fast: bool = False) -> jax.Array:
+def softmax_grad(dy: ArrayLike, x: ArrayLike, axis: Axis = -1, *, fast: bool = False) -> jax.Array:
     """The gradient of `sum(dy * softmax(x))` for `x`."""
     x = as_float(x)
     y = _softmax(widened(x), axis, fast)
     return _times_jacobian(_cotangent(dy, x), y, axis).astype(x.dtype)
 
 
-def log_softmax_grad(dy: Any, x: Any, axis: Axis = -1, *, fast: bool = False) -> jax.Array:
+def log_softmax_grad(
+    dy: ArrayLike, x: ArrayLike, axis: Axis = -1, *, fast: bool = False
+) -> jax.Array:
     """The gradient of `sum(dy * log_softmax(x))` for `x`."""
     x = as_float(x)
     dy = _cotangent(dy, x)
