@@ -10,6 +10,7 @@ from fluxlet.ops.kernels.dispatch import lowering
 from fluxlet.placement.target import tracing_for
 
 PLATFORM = os.environ.get("FLUXLET_TEST_DEVICE", "cpu")
+ARRANGED = "XLA, arranged for a GPU"
 
 
 def device_under_test():

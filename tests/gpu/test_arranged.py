@@ -11,13 +11,12 @@ from fluxlet.ops.dense import dense
 from fluxlet.ops.kernels.dispatch.choices import recorded_choices
 from fluxlet.placement.target import tracing_for
 from tests.gpu.cases import LABELS, convolutional, trainer_for, transformer
-from tests.gpu.device import device_under_test, gpu_routes
-from tests.ops.rewrites.programs import operations
+from tests.gpu.device import ARRANGED, device_under_test, gpu_routes
+from tests.ops.rewrites.programs import operations, with_gradients
 from tests.oracle import assert_close, normal
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
-ARRANGED = "XLA, arranged for a GPU"
 in_each_precision = pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
 
 
@@ -26,18 +25,6 @@ def on_gpu(f, *arrays, kernels):
         results = fl.jit(f)(*jax.device_put(arrays, device_under_test()))
     assert {choice.kernel for choice in choices if choice.backend == ARRANGED} >= set(kernels)
     return results
-
-
-def with_gradients(f):
-    def run(*arrays):
-        def projection(arrays):
-            y = f(*arrays)
-            return (y * normal(*y.shape, seed=1).astype(jnp.bfloat16).astype(y.dtype)).sum(), y
-
-        (_, y), gradients = fl.value_and_gradient(projection, list(arrays), has_aux=True)
-        return y, *gradients
-
-    return run
 
 
 def standard(x, axes, eps=1e-5):

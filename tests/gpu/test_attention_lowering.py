@@ -16,7 +16,7 @@ from fluxlet.placement.mesh import DATA_AXIS, data_mesh
 from fluxlet.placement.target import tracing_for
 from tests.gpu.attention_cases import FOR_CUDNN, problem
 from tests.gpu.cases import LABELS, transformer
-from tests.gpu.test_lowering import custom_calls, lowered_step
+from tests.gpu.lowering import custom_calls, lowered, lowered_step
 
 pytestmark = pytest.mark.usefixtures("with_cudnn")
 FORWARD, BIASED_FORWARD = "__cudnn$fmhaSoftmax", "__cudnn$fmhaScaleBiasSoftmax"
@@ -25,11 +25,6 @@ FORWARD, BIASED_FORWARD = "__cudnn$fmhaSoftmax", "__cudnn$fmhaScaleBiasSoftmax"
 @pytest.fixture(autouse=True)
 def _nothing_said_yet():
     attention_routes._say_once.cache_clear()
-
-
-def lowered(f, *arrays, platform="cuda"):
-    traced = jax.jit(lambda *arrays: f(*arrays)).trace(*arrays)
-    return traced.lower(lowering_platforms=(platform,)).as_text()
 
 
 def lowered_problem(case, dtype=jnp.bfloat16, platform="cuda"):

@@ -11,6 +11,8 @@ from fluxlet.ops.kernels.dispatch.choices import recorded_choices
 from fluxlet.ops.kernels.dispatch.kernel import KERNELS
 from fluxlet.ops.kernels.gpu import pooling as gpu
 from fluxlet.ops.windows import Window
+from tests.gpu.device import ARRANGED
+from tests.gpu.lowering import lowered
 from tests.oracle import assert_close, normal, value_and_gradients
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -58,9 +60,11 @@ def test_each_input_gets_its_share_of_the_means(count_padding):
 
 @pytest.mark.parametrize(("window", "scatters"), [(3, False), (7, True)])
 def test_the_gradient_is_a_scatter_only_where_many_windows_overlap(window, scatters):
-    step = jax.jit(lambda x: value_and_gradients(lambda x: ops.max_pool(x, window, stride=1), x))
+    def step(x):
+        return value_and_gradients(lambda x: ops.max_pool(x, window, stride=1), x)
+
     with recorded_choices() as choices:
-        text = step.trace(normal(1, 8, 9, 2)).lower(lowering_platforms=("cuda",)).as_text()
+        text = lowered(step, normal(1, 8, 9, 2))
     backends = {choice.kernel: choice.backend for choice in choices}
-    assert backends["max_pool"] == "XLA, arranged for a GPU"
+    assert backends["max_pool"] == ARRANGED
     assert (backends["max_pool_gradient"] is None) == ("stablehlo.scatter" in text) == scatters

@@ -8,41 +8,24 @@ import pytest
 
 import fluxlet as fl
 from fluxlet import ops
-from fluxlet.placement.target import tracing_for
 from tests.gpu.cases import (
     CALLS,
     FILTER,
     IMAGE,
-    LABELS,
     NETWORKS,
     call,
     convolutional,
-    trainer_for,
     transformer,
     with_gradients,
 )
+from tests.gpu.lowering import custom_calls, lowered, lowered_step
 
 on_each_gpu = pytest.mark.parametrize("platform", ["cuda", "rocm"])
 
 
-def lowered(f, arrays, platform):
+def lowered_both_ways(f, arrays, platform):
     """The text of `f` with its gradients."""
-    traced = jax.jit(lambda *arrays: with_gradients(f, *arrays)).trace(*arrays)
-    return traced.lower(lowering_platforms=(platform,)).as_text()
-
-
-def lowered_step(network, platform, **options):
-    model, x = network()
-    step = trainer_for(model, **options)._step
-    lower = functools.partial(step.train.lower, platforms=(platform,))
-    with tracing_for("gpu"):
-        return step.strategy.call(lower, *step.strategy.put((x, LABELS))[1]).as_text()
-
-
-def custom_calls(text):
-    """The functions outside XLA that a program calls."""
-    targets = set(re.findall(r'custom_call @"?([^\s"(]+)', text))
-    return targets - {"Sharding", "CustomSPMDPartitioning"}
+    return lowered(functools.partial(with_gradients, f), *arrays, platform=platform)
 
 
 def convolutions(text):
@@ -61,12 +44,12 @@ def test_every_op_has_a_case():
 @pytest.mark.parametrize("calls", CALLS.values(), ids=CALLS)
 def test_ops_and_their_gradients_are_plain_xla(calls, platform):
     for each in calls:
-        assert custom_calls(lowered(each, each.arrays, platform)) == set(), each.name
+        assert custom_calls(lowered_both_ways(each, each.arrays, platform)) == set(), each.name
 
 
 def test_our_cpu_calls_would_be_noticed():
     conv = call("conv", IMAGE, FILTER)
-    targets = custom_calls(lowered(conv, conv.arrays, "cpu"))
+    targets = custom_calls(lowered_both_ways(conv, conv.arrays, "cpu"))
     assert any(name.startswith("fluxlet") for name in targets) == bool(fl.info().isa)
 
 
@@ -95,9 +78,9 @@ def test_the_three_passes_are_the_convolutions_that_jax_itself_gives_xla(conv, p
             feature_group_count=option("groups", 1),
         )
 
-    ours = convolutions(lowered(conv, conv.arrays, platform))
+    ours = convolutions(lowered_both_ways(conv, conv.arrays, platform))
     assert len(ours) == 3
-    assert ours == convolutions(lowered(plain, conv.arrays[:2], platform))
+    assert ours == convolutions(lowered_both_ways(plain, conv.arrays[:2], platform))
 
 
 @on_each_gpu

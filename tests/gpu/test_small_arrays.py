@@ -14,7 +14,7 @@ from fluxlet.ops.kernels.dispatch.choices import recorded_choices
 from fluxlet.ops.kernels.in_place import Packed
 from fluxlet.ops.kernels.norms import norms
 from fluxlet.placement.target import tracing_for
-from tests.gpu.device import device_under_test, gpu_routes
+from tests.gpu.device import ARRANGED, device_under_test, gpu_routes
 from tests.oracle import assert_close, normal
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -25,7 +25,7 @@ IMAGES, LABELS = normal(8, 4, 4, 4), np.arange(8, dtype=np.int32) % 4
 def on_gpu(f, *arrays):
     with gpu_routes(), recorded_choices() as choices:
         results = jax.jit(f)(*jax.device_put(arrays, device_under_test()))
-    assert {choice.backend for choice in choices} == {"XLA, arranged for a GPU"}
+    assert {choice.backend for choice in choices} == {ARRANGED}
     return results
 
 
@@ -52,9 +52,7 @@ def test_an_update_writes_its_own_parts_of_a_pack_and_no_others():
 
     actual, actual_pack = on_gpu(update, table, gradients, weights, pack)
     expected = np.float64(pack)
-    for x, g, (first, second), new in list(zip(weights, gradients, starts, actual, strict=True))[
-        :2
-    ]:
+    for x, g, (first, second), new in zip(weights[:2], gradients, starts, actual, strict=False):
         m, v = (expected[start : start + x.size].reshape(x.shape) for start in (first, second))
         m[...], v[...] = (m + g) / 2, 0.75 * v + 0.25 * g * g
         assert_close(new, x - 0.1 * m / np.sqrt(v))

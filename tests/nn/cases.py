@@ -36,13 +36,27 @@ class Case(NamedTuple):
         return eval(re.sub(r"{\d+}", "...", self.template), dict(NAMES))
 
     def build(self):
-        """The layer, with no weight left at a value, such as 0 or 1, that could hide a mistake."""
-        layer = eval(self.code, dict(NAMES))
-        for seed, param in enumerate(fl.params(layer)):
-            param.set_value(normal(*param.shape, seed=seed) / 2)
-        if isinstance(layer, nn.SpectralNorm):
-            return nn.SpectralNorm(layer.layer)  # Its vectors are to suit the new weight.
-        return layer
+        return build(self.code)
+
+
+def build(code):
+    """The layer, with no weight left at a value, such as 0 or 1, that could hide a mistake."""
+    layer = eval(code, dict(NAMES))
+    for seed, param in enumerate(fl.params(layer)):
+        param.set_value(normal(*param.shape, seed=seed) / 2)
+    if isinstance(layer, nn.SpectralNorm):
+        return nn.SpectralNorm(layer.layer)  # Its vectors are to suit the new weight.
+    return layer
+
+
+class Wrapper(fl.Module):
+    """A user's layer that passes its keywords on."""
+
+    def __init__(self, layer):
+        self.layer = layer
+
+    def __call__(self, x, **options):
+        return self.layer(x, **options)
 
 
 CASES = [

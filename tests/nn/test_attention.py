@@ -4,15 +4,11 @@ import pytest
 
 import fluxlet as fl
 from fluxlet import nn
-from tests.nn.cases import Case
+from tests.nn.cases import build
 from tests.nn.comparison import assert_matches_pytorch
 from tests.oracle import assert_close, normal
 
 X = normal(2, 6, 8)
-
-
-def build(code):
-    return Case(code, X.shape).build()
 
 
 def test_masked_cross_attention_matches_pytorch():

@@ -9,16 +9,12 @@ import pytest
 
 import fluxlet as fl
 from fluxlet import nn
-from tests.nn.cases import Case
+from tests.nn.cases import Wrapper, build
 from tests.nn.comparison import assert_matches_pytorch
 from tests.oracle import assert_close, normal
 
 X, MEMORY = normal(2, 6, 8), normal(2, 5, 8)
 LENGTHS = np.array([5, 2])
-
-
-def build(code):
-    return Case(code, X.shape).build()
 
 
 def qwen():
@@ -140,14 +136,6 @@ def test_a_padding_mask_that_could_be_a_mask_of_queries_warns(cached):
         fl.jit(layer).lower(X[:, :2], mask=np.tri(2, dtype=bool), cache=cache)
 
 
-class Wrapper(fl.Module):
-    def __init__(self, layer):
-        self.layer = layer
-
-    def __call__(self, x, **options):
-        return self.layer(x, **options)
-
-
 @pytest.mark.parametrize("wrap", [Wrapper, fl.remat])
 def test_every_part_of_a_block_can_be_wrapped(wrap):
     block = fl.f64(build("TransformerBlock(8, 2, causal=True, dropout=0.1)"))
@@ -167,7 +155,7 @@ def test_every_part_of_a_block_can_be_wrapped(wrap):
     assert_close(fl.jit(block)(X, cache=cache), expected)
 
 
-def test_new_options_and_a_removed_bias_are_printed():
+def test_head_size_scale_window_and_a_removed_bias_are_printed():
     code = "TransformerBlock(8, 2, head_size=3, scale=1, window=4)"
     assert repr(build(code)).startswith(code)
     assert "output=Dense(24, 8, bias=False)" in repr(qwen())

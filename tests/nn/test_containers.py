@@ -6,7 +6,7 @@ import pytest
 
 import fluxlet as fl
 from fluxlet import nn, ops
-from tests.nn.cases import IMAGES, Case
+from tests.nn.cases import IMAGES, build
 
 X = np.float32([[-1, 2]])
 
@@ -55,7 +55,7 @@ def test_an_activation_after_a_layer_compiles_as_if_it_were_the_layers_own(code)
         step = fl.jit(lambda x: fl.gradient(lambda x: model(x).sum(), x, training=True))
         return step.lower(np.ones(IMAGES, np.float32)).as_text()
 
-    apart, together = (Case(code.format(end), IMAGES).build() for end in ("", ", relu"))
+    apart, together = (build(code.format(end)) for end in ("", ", relu"))
     assert program(apart, ops.relu) == program(together)
 
 
@@ -102,7 +102,7 @@ def test_a_residual_of_another_width_is_named():
 
 
 @pytest.mark.parametrize(
-    ("build", "error", "message"),
+    ("make", "error", "message"),
     [
         (lambda: nn.Chain([nn.Dense(1, 1)]), TypeError, r"Unpack it with \*"),
         (lambda: nn.Chain(nn.GlobalMeanPool), TypeError, r"Call it: GlobalMeanPool\("),
@@ -111,9 +111,9 @@ def test_a_residual_of_another_width_is_named():
         (lambda: nn.Maxout(nn.Dense(2, 1), ops.relu)(X), ValueError, "one shape"),
     ],
 )
-def test_mistakes_are_named(build, error, message):
+def test_mistakes_are_named(make, error, message):
     with pytest.raises(error, match=message):
-        build()
+        make()
 
 
 def test_a_fusion_joins_each_result_to_the_next_input():

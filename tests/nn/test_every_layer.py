@@ -20,7 +20,6 @@ PRECISIONS = {
     fl.bf16: (jnp.bfloat16, 6e-2),
     fl.f64: (jnp.float64, 2e-5),
 }
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 
 def as_code(layer):

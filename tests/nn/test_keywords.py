@@ -8,6 +8,7 @@ import pytest
 
 import fluxlet as fl
 from fluxlet import nn, ops
+from tests.nn.cases import Wrapper
 from tests.oracle import assert_close, normal
 
 X = normal(2, 3, 4)
@@ -18,14 +19,6 @@ MASK = (np.arange(3) < LENGTHS[:, None])[:, None, None]
 class AddsMask(fl.Module):
     def __call__(self, x, mask=0):
         return x + mask
-
-
-class Wrapper(fl.Module):
-    def __init__(self, layer):
-        self.layer = layer
-
-    def __call__(self, x, **options):
-        return self.layer(x, **options)
 
 
 class PreNorm(fl.Module):

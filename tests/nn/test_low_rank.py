@@ -14,7 +14,6 @@ import fluxlet as fl
 from fluxlet import losses, nn, ops, optim
 from fluxlet.optim.optimizer import pipeline_of
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 X = np.random.default_rng(0).standard_normal((4, 5, 8), np.float32)
 
 

@@ -1,6 +1,7 @@
 """`nn.quantize`, beside NumPy's product of the codes and scales."""
 
 import copy
+import functools
 import pickle
 
 import jax
@@ -14,7 +15,6 @@ from fluxlet.nn.quantization import dequantized
 from tests.nn.test_low_rank import moved, training
 from tests.oracle import assert_close, kernels_in, normal
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 IDS = np.random.default_rng(0).integers(40, size=(4, 6))
 
 
@@ -207,12 +207,12 @@ def test_adapters_have_the_gradients_of_the_floats_and_merge_exactly():
 def test_a_trainer_tunes_adapters_in_bf16_and_saves_only_them(tmp_path):
     base, path = Tied(), tmp_path / "adapter.safetensors"
     model = nn.lora(nn.quantize(base), rank=4)
-    before, frozen = float(loss(_predict_with(model), IDS)), floats(model.head.weight)
+    before, frozen = float(loss(functools.partial(predict, model), IDS)), floats(model.head.weight)
     trainer = fl.Trainer(model, loss, optim.Adam(2e-2), precision="bf16", save="trainable")
     for _ in range(30):
         trainer.step(IDS)
     trainer.save(path)
-    assert float(loss(_predict_with(model), IDS)) < before / 2
+    assert float(loss(functools.partial(predict, model), IDS)) < before / 2
     np.testing.assert_array_equal(floats(model.head.weight), frozen)
     assert b'"I8"' not in path.read_bytes()
     other_order = nn.quantize(nn.lora(copy.deepcopy(base), rank=4))
@@ -222,13 +222,9 @@ def test_a_trainer_tunes_adapters_in_bf16_and_saves_only_them(tmp_path):
         fl.load(path, nn.lora(nn.quantize(Tied()), rank=4))
 
 
-def _predict_with(model):
-    return lambda ids: predict(model, ids)
-
-
 def test_a_trainer_may_shard_the_codes():
     model = nn.lora(nn.quantize(nn.Chain(nn.Embedding(40, 8), nn.Dense(8, 40))), rank=2)
-    expected = loss(_predict_with(model), IDS)
+    expected = loss(functools.partial(predict, model), IDS)
     trainer = fl.Trainer(model, loss, optim.Adam(), devices=jax.devices()[:2], shard="params")
     assert_close(trainer.step(IDS), expected)
 

@@ -5,12 +5,23 @@ import pytest
 
 import fluxlet as fl
 from fluxlet import nn
-from tests.nn.cases import SEQUENCES, Case
+from tests.nn.cases import SEQUENCES, build
 from tests.nn.comparison import assert_matches_pytorch
 from tests.oracle import assert_close, normal
 
 X, LENGTHS = normal(*SEQUENCES), np.array([3, 5])
 KINDS = ["RNN", "LSTM", "GRU"]
+
+
+def on_packed(layer, w, x, state):
+    """PyTorch's outputs and last state, for sequences of `LENGTHS`."""
+    from torch.nn.utils import rnn
+
+    from tests.nn.in_torch import recurrent_call
+
+    packed = rnn.pack_padded_sequence(x, LENGTHS, True, enforce_sorted=False)
+    y, state = recurrent_call(layer, w, packed, state)
+    return rnn.pad_packed_sequence(y, True)[0], state
 
 
 def as_state(kind, parts):
@@ -19,9 +30,6 @@ def as_state(kind, parts):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_lengths_and_states_in_both_directions_match_packed_sequences(kind):
-    torch = pytest.importorskip("torch")
-    from tests.nn.in_torch import recurrent_call
-
     def ours(layer, x, start):
         padded = jnp.where((np.arange(5) < LENGTHS[:, None])[..., None], x, np.nan)
         state = [as_state(kind, start[:, direction]) for direction in (0, 1)]
@@ -29,17 +37,15 @@ def test_lengths_and_states_in_both_directions_match_packed_sequences(kind):
         return y, jax.tree.map(lambda *parts: jnp.stack(parts), *states)
 
     def theirs(layer, w, x, start):
-        packed = torch.nn.utils.rnn.pack_padded_sequence(x, LENGTHS, True, enforce_sorted=False)
-        y, state = recurrent_call(layer, w, packed, as_state(kind, start))
-        return torch.nn.utils.rnn.pad_packed_sequence(y, True)[0], state
+        return on_packed(layer, w, x, as_state(kind, start))
 
-    layer = Case(f"Bidirectional({kind}(4, 3))", SEQUENCES).build()
+    layer = build(f"Bidirectional({kind}(4, 3))")
     assert_matches_pytorch(layer, ours, theirs, X, normal(2, 2, 2, 3))
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_cell_scanned_over_time_is_the_layer(kind):
-    layer, cell = (Case(f"{kind}{end}(4, 3)", SEQUENCES).build() for end in ("", "Cell"))
+    layer, cell = (build(f"{kind}{end}(4, 3)") for end in ("", "Cell"))
 
     def run(x):
         first = cell(x[:, 0])
@@ -119,9 +125,6 @@ def test_a_wrong_state_is_named():
     "code", ["RNN(4, 3, relu, layers=3)", "Bidirectional(LSTM(4, 3, layers=2, proj_size=2))"]
 )
 def test_a_stack_has_pytorchs_states(code):
-    torch = pytest.importorskip("torch")
-    from tests.nn.in_torch import recurrent_call
-
     def ours(layer, x, h, c=None):
         if c is None:
             return layer(x, h, lengths=LENGTHS, return_state=True)
@@ -130,16 +133,14 @@ def test_a_stack_has_pytorchs_states(code):
         return y, jax.tree.map(lambda *parts: jnp.stack(parts, 1).reshape(4, 2, -1), *states)
 
     def theirs(layer, w, x, h, c=None):
-        packed = torch.nn.utils.rnn.pack_padded_sequence(x, LENGTHS, True, enforce_sorted=False)
-        y, state = recurrent_call(layer, w, packed, h if c is None else (h, c))
-        return torch.nn.utils.rnn.pad_packed_sequence(y, True)[0], state
+        return on_packed(layer, w, x, h if c is None else (h, c))
 
     start = [normal(4, 2, 2), normal(4, 2, 3)] if "LSTM" in code else [normal(3, 2, 3)]
-    assert_matches_pytorch(Case(code, SEQUENCES).build(), ours, theirs, X, *start)
+    assert_matches_pytorch(build(code), ours, theirs, X, *start)
 
 
 def test_dropout_acts_between_the_layers_and_only_in_training():
-    layer = Case("GRU(4, 3, layers=2, dropout=1.0)", SEQUENCES).build()
+    layer = build("GRU(4, 3, layers=2, dropout=1.0)")
     (lower, upper), training = layer.stack, fl.trainmode(fl.f32(layer))
     results = fl.jit(lambda: (layer(X), upper(lower(X)), training(X), upper(0 * lower(X))))()
     assert_close(*results[:2])

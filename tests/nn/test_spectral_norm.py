@@ -5,8 +5,6 @@ import fluxlet as fl
 from fluxlet import nn
 from tests.oracle import assert_close, normal
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 @pytest.mark.parametrize(
     ("kind", "their_kind", "x"),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fluxlet.ops.kernels.statistics import are_statistics, blended, chosen, scaled_where_finite
-from tests.ops.test_update import WAYS, run
+from tests.ops.ways import WAYS, run
 from tests.oracle import assert_close, normal
 
 OLD, NEW = ([normal(*shape, seed=seed) for shape in ((5,), (3, 23))] for seed in (1, 2))

@@ -9,16 +9,10 @@ from fluxlet.ops.kernels.distinct_rows import distinct_rows
 from fluxlet.ops.kernels.elementwise import OPERATIONS, elementwise_update
 from fluxlet.ops.kernels.in_place import MOST_WEIGHTS, Packed
 from fluxlet.ops.kernels.norms import norms
+from tests.ops.ways import WAYS, run
 from tests.oracle import assert_close, normal
 
 SHAPES = [(), (17,), (3, 5, 7), (400, 401)]
-# Lowered for another platform's sake, or on split arrays, the kernels give way to plain XLA.
-WAYS = {"native": jax.jit, "portable": lambda f: jax.export.export(jax.jit(f))}
-
-
-def run(way, f, *args):
-    compiled = WAYS[way](f)
-    return compiled(*args) if way == "native" else compiled(*args).call(*args)
 
 
 @pytest.mark.parametrize("way", WAYS)

@@ -34,6 +34,20 @@ def _operations(jaxpr):
             yield from _operations(body)
 
 
+def with_gradients(f):
+    """`f`, then each argument's `fl.gradient` of a projection that is the same in any precision."""
+
+    def projection(args):
+        y = f(*args)
+        return (y * normal(*y.shape, seed=1).astype(jnp.bfloat16).astype(y.dtype)).sum(), y
+
+    def run(*args):
+        (_, y), gradients = fl.value_and_gradient(projection, args, has_aux=True)
+        return y, *gradients
+
+    return run
+
+
 def derivatives(f, *args):
     """`f(*args)`, the gradient of a projection of its square, and that of the gradient's size."""
 

@@ -8,6 +8,7 @@ import fluxlet as fl
 from fluxlet import losses, nn, ops, optim
 from fluxlet.ops.dense import dense
 from fluxlet.ops.indexing import take_rows
+from tests.ops.rewrites.programs import with_gradients
 from tests.oracle import assert_close, kernels_in, normal
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -21,15 +22,7 @@ def in_half(f, dtype, x=X):
 
 
 def value_and_gradients(f):
-    def projection(weights):
-        y = f(*weights)
-        return (y * normal(*y.shape, seed=1)).sum(), y
-
-    def run(*weights):
-        (_, y), gradients = fl.value_and_gradient(projection, weights, has_aux=True)
-        return y, *gradients
-
-    return fl.jit(run)
+    return fl.jit(with_gradients(f))
 
 
 USES = {
