@@ -6,8 +6,10 @@ import inspect
 from pathlib import Path
 
 import fluxlet as fl
+from fluxlet.models.pretrained import ARCHITECTURES
 
 PIN = Path(__file__).with_name("public.txt")
+PRETRAINED_MEMBERS = ("__call__", "features", "labels", "preprocess", "tokenizer")
 
 
 def exported(module=fl, prefix="fl"):
@@ -26,7 +28,18 @@ def listing():
         lines.append(name + signature(value))
         if inspect.isclass(value):
             lines += [f"{name}.{key}{signature(getattr(value, key))}" for key in members(value)]
-    return lines
+    return lines + pretrained_listing()
+
+
+def pretrained_listing():
+    """The classes that `fl.models.load` returns are not public, but these members are."""
+    return [
+        f"fl.models.load[{model_type}].{key}{signature(getattr(cls, key))}"
+        for model_type, cls in sorted(ARCHITECTURES.items())
+        if cls.__module__.startswith("fluxlet.")
+        for key in PRETRAINED_MEMBERS
+        if hasattr(cls, key)
+    ]
 
 
 def members(cls):
