@@ -21,11 +21,14 @@ TOOLS := $(CURDIR)/.venv-tools/bin
 NATIVE_SOURCES := $(shell find native -name '*.cc' -o -name '*.h')
 BUILD_INPUTS := pyproject.toml $(shell find native -name CMakeLists.txt -o -name '*.cmake') $(NATIVE_SOURCES)
 INSTALLED := $(VENV)/installed$(if $(EXTRAS),-$(subst $(comma),-,$(EXTRAS)))
+PYTEST := pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+# The extras for users that need no GPU.
+USER_EXTRAS := digits export images models onnx plot tensorboard
 # Without a build, the package runs from src/ on plain XLA.
 UNBUILT := PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" FLUXLET_NATIVE=0
 
 .PHONY: demo test lint format docs pytest pin-api bench bench-gpu bench-gpu-paper test-gpu \
-	test-native test-asan test-tsan test-arm test-install test-package clean
+	test-native test-asan test-tsan test-arm test-install test-package test-lowest clean
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/digits.py
@@ -48,7 +51,7 @@ docs: $(INSTALLED)
 	$(BIN)/mkdocs build --strict
 
 pytest: $(INSTALLED)
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(BIN)/$(PYTEST) $(ARGS)
 
 pin-api: $(INSTALLED)
 	$(BIN)/python -m tests.api.signatures
@@ -103,7 +106,11 @@ test-install:
 test-package: test-install
 	rm -rf .venv-newest
 	$(MAKE) test-install PYTHON=$(NEWEST_PYTHON)
-	$(MAKE) pytest PYTHON=$(NEWEST_PYTHON) VENV=.venv-newest ARGS=
+	$(MAKE) pytest PYTHON=$(NEWEST_PYTHON) VENV=.venv-newest EXTRAS=torch ARGS=
+
+# Old releases of matplotlib call what new ones of pyparsing deprecate.
+test-lowest: .venv-lowest/installed
+	.venv-lowest/bin/$(PYTEST) -W ignore::pyparsing.PyparsingDeprecationWarning $(ARGS)
 
 clean:
 	rm -rf .venv .venv-* build dist site
@@ -125,6 +132,17 @@ $(VENV)/installed-%: $(BUILD_INPUTS)
 .venv-demo/installed: $(BUILD_INPUTS) $(shell find src -name '*.py')
 	$(PYTHON) -m venv .venv-demo
 	.venv-demo/bin/pip install --no-compile ".[digits]"
+	touch $@
+
+# What users install is held at the lowest version that pyproject.toml allows; the tests' tools are not.
+.venv-lowest/installed: $(BUILD_INPUTS)
+	$(PYTHON) -m venv .venv-lowest
+	.venv-lowest/bin/pip install --quiet uv
+	.venv-lowest/bin/uv pip compile pyproject.toml $(addprefix --extra ,$(USER_EXTRAS)) --quiet \
+		--python .venv-lowest/bin/python --resolution lowest-direct --no-deps --upgrade \
+		--output-file .venv-lowest/lowest.txt
+	.venv-lowest/bin/pip install --no-compile --constraint .venv-lowest/lowest.txt \
+		--editable ".[test]" --config-settings build-dir=.venv-lowest/build
 	touch $@
 
 # XLA's CUDA compiler and the assembler, without the gigabytes of libraries that only run programs.

@@ -45,3 +45,11 @@ def test_a_wrong_id_fails():
     from_hub("distilbert/distilgpt2")
     with pytest.raises(OSError, match="distilgpt2-absent"):
         from_hub("distilbert/distilgpt2-absent")
+
+
+@pytest.mark.hub
+def test_a_real_tokeniser_gives_berts_ids():
+    """The one such test that needs no transformers, which the lowest huggingface_hub excludes."""
+    model = fl.models.load(from_hub("sentence-transformers/all-MiniLM-L6-v2"))
+    ids = model.preprocess(["Hello world", "hello"])["ids"]
+    assert ids.tolist() == [[101, 7592, 2088, 102], [101, 7592, 102, 0]]

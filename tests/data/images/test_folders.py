@@ -138,7 +138,7 @@ FORMS = {
     "cmyk.tif": (Image.fromarray(COLOUR).convert("CMYK"), COLOUR / 255),
     "cmyk.jpg": (Image.new("CMYK", (9, 6), (0, 255, 255, 0)), np.float32([1, 0, 0])),
     "deep.png": (DEEP, DEEP[..., None] / 65535),
-    "deep.pgm": (DEEP, DEEP[..., None] / 65535),
+    "deep.pgm": (DEEP.astype(np.int32), DEEP[..., None] / 65535),
     "deep.tif": (DEEP.astype(">u2"), DEEP[..., None] / 65535),
     "deep float.tif": (DEEP / np.float32(65535), DEEP[..., None] / 65535),
 }
