@@ -31,15 +31,19 @@ def new_environment(folder: Path, requirement: str | Path, **variables: str) -> 
     return python
 
 
-def build_distributions(scratch: Path) -> tuple[Path, Path]:
-    """The sdist of the last commit, and the wheel that is built from it."""
-    run("git", "clone", "--quiet", CHECKOUT, "clone", cwd=scratch)
-    python = new_environment(scratch / "builder", "build")
-    run(python, "-m", "build", "--outdir", "dist", "clone", cwd=scratch)
-    return next(scratch.glob("dist/*.tar.gz")), next(scratch.glob("dist/*.whl"))
+def requirement_for(route: str, scratch: Path) -> str | Path:
+    """What pip is given: the clone's URL, its sdist, or the wheel that is built from that sdist."""
+    if route == "git":
+        return f"git+{(scratch / 'clone').as_uri()}"
+    if not (scratch / "builder").exists():
+        new_environment(scratch / "builder", "build")
+    options, pattern = ([], "*.whl") if route == "wheel" else (["--sdist"], "*.tar.gz")
+    run(scratch / "builder/bin/python", "-m", "build", *options, "clone", cwd=scratch)
+    return next((scratch / "clone/dist").glob(pattern))
 
 
-def check(route: str, requirement: str | Path, scratch: Path) -> None:
+def check(route: str, scratch: Path) -> None:
+    requirement = requirement_for(route, scratch)
     compiles = route != "no-compiler"
     # Without its cache, or pip could reuse the wheel that the sdist gave with a compiler.
     broken = {"CC": "false", "CXX": "false", "PIP_NO_CACHE_DIR": "1"}
@@ -56,10 +60,9 @@ def main() -> None:
         parser.error(f"unknown route: {', '.join(sorted(unknown))}")
     with tempfile.TemporaryDirectory(prefix="fluxlet-") as folder:
         scratch = Path(folder)
-        sdist, wheel = build_distributions(scratch)
-        requirements = {"wheel": wheel, "git": f"git+{(scratch / 'clone').as_uri()}"}
+        run("git", "clone", "--quiet", CHECKOUT, "clone", cwd=scratch)
         for route in routes:
-            check(route, requirements.get(route, sdist), scratch)
+            check(route, scratch)
     print(f"Installed and trained from: {', '.join(routes)}")
 
 

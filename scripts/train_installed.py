@@ -1,4 +1,4 @@
-"""Train a small convolutional network with the installed Fluxlet, for check_install.py.
+"""Train a small convolutional network with the installed Fluxlet, to check an installation.
 
 The argument, "native" or "xla", says what the convolutions must run on.
 """
@@ -26,8 +26,8 @@ def stripes(count: int) -> tuple[np.ndarray, np.ndarray]:
     return (across + noise).astype(np.float32), labels
 
 
-package = Path(fl.__file__).parent
-assert package.is_relative_to(sys.prefix), f"{package} is not the installed package"
+package, environment = Path(fl.__file__).resolve().parent, Path(sys.prefix).resolve()
+assert package.is_relative_to(environment), f"{package} is not the installed package"
 assert (package / "py.typed").is_file(), "py.typed was not installed"
 print(fl.info())
 

@@ -32,10 +32,11 @@ jobs:
           - command: make test-arm
             packages: g++-aarch64-linux-gnu qemu-user
           - command: make test-package
+          - command: make test-lowest
           - command: make bench-gpu-paper
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           # The last is python3; test-package also uses python3.13.
           python-version: |
