@@ -17,6 +17,8 @@ pytestmark = pytest.mark.usefixtures("quick_compilation")
 # Two are spelt like hyperparameters of Adam, which Optax also keeps in a dict.
 SHAPES = {"w": (4, 3), "b1": (3,), "b2": ()}
 WARMUP = optax.linear_schedule(0, 0.1, 3)
+SMOOTHING = optax.chain(optax.clip_by_global_norm(0.5), optax.ema(0.9))
+DECAY = optax.add_decayed_weights(0.1)
 X, Y = normal(8, 4), normal(8, 2)
 
 
@@ -103,6 +105,14 @@ def test_it_gives_the_weights_that_optax_does(transformation):
             (optim.from_optax(optax.clip(0.5)), optim.from_optax(optax.sgd(0.5))),
             optax.chain(optax.clip(0.5), optax.sgd(0.5)),
         ),
+        (
+            (optim.Descent(0.5), optim.from_optax(SMOOTHING), optim.Descent(1.0)),
+            optax.chain(optax.sgd(0.5), SMOOTHING),
+        ),
+        (
+            (optim.from_optax(SMOOTHING), optim.from_optax(DECAY), optim.Descent(0.5)),
+            optax.chain(SMOOTHING, DECAY, optax.sgd(0.5)),
+        ),
     ],
     ids=[
         "after others",
@@ -110,6 +120,8 @@ def test_it_gives_the_weights_that_optax_does(transformation):
         "a modifier before others",
         "in a group",
         "two",
+        "on updates of either sign",
+        "on gradients that Optax has changed",
     ],
 )
 def test_it_combines_with_other_rules(rules, transformation):
@@ -247,6 +259,20 @@ def test_what_cannot_work_is_refused_at_once():
 def test_a_chain_that_would_climb_the_loss_is_refused(first):
     with pytest.raises(ValueError, match="Put it before the optimiser"):
         started(optim.Chain(first, optim.from_optax(optax.clip(1.0))))
+
+
+@pytest.mark.parametrize(
+    ("first", "transformation"),
+    [
+        (optim.Adam(0.5), optax.keep_params_nonnegative()),
+        (optim.from_optax(optax.sgd(0.5)), DECAY),
+        (optim.Descent(0.5), optax.conditionally_transform(DECAY, lambda step: step > 50)),
+        (optim.Descent(0.5), optax.stateless_with_tree_map(lambda u, _: u.clip(max=100))),
+    ],
+)
+def test_what_depends_on_the_sign_of_an_update_is_refused(first, transformation):
+    with pytest.raises(ValueError, match=r"depends on the sign.*one optax\.chain"):
+        started(optim.Chain(first, optim.from_optax(transformation), optim.Descent(1.0)))
 
 
 @pytest.mark.parametrize(

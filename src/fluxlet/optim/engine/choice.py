@@ -1,6 +1,6 @@
 """Choosing the stage that runs each rule."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from fluxlet.core import Param
 from fluxlet.optim.engine.fused_stages import (
@@ -15,23 +15,15 @@ from fluxlet.optim.engine.sparse import FusedSparseStage, SparseStage
 from fluxlet.optim.engine.stage import Stage
 from fluxlet.optim.rules.adam import BiasCorrected, SparseAdam, has_adams_formula
 from fluxlet.optim.rules.base import Rule
-from fluxlet.optim.rules.clip_decay_accumulate import (
-    AccumGrad,
-    ClipGlobalNorm,
-    ClipGrad,
-    ClipNorm,
-    SignDecay,
-    WeightDecay,
-)
+from fluxlet.optim.rules.clip_decay_accumulate import AccumGrad, ClipGlobalNorm, ClipNorm
 from fluxlet.optim.rules.composition import simple_rules
 from fluxlet.optim.rules.optax import FromOptax
 
-_KEEP_GRADIENTS = (AccumGrad, ClipGlobalNorm, ClipGrad, ClipNorm, SignDecay, WeightDecay)
 
-
-def stages_for(rule: Rule, owned: Sequence[tuple[str, Param]]) -> Iterator[Stage]:
+def stages_for(rule: Rule, owned: Sequence[tuple[str, Param]]) -> list[Stage]:
     """The stages of `rule` in running order."""
     rules = list(simple_rules(rule, owned, list(range(len(owned)))))
+    stages: list[Stage] = []
     for number, (simple, members) in enumerate(rules):
         later, params = rules[number + 1 :], [owned[i][1] for i in members]
         sparse = {i for each, served in later if _is_sparse(each) for i in served}
@@ -39,13 +31,13 @@ def stages_for(rule: Rule, owned: Sequence[tuple[str, Param]]) -> Iterator[Stage
             raise ValueError("a Param can pass through only one SparseAdam")
         last = all(set(members).isdisjoint(served) for _, served in later)
         if isinstance(simple, AccumGrad):
-            yield AccumulationStage(simple, members, params, sparse)
+            stages.append(AccumulationStage(simple, members, params, sparse))
         elif isinstance(simple, FromOptax):
-            earlier = (each for each, served in rules[:number] if set(members) & set(served))
-            on_steps = not all(isinstance(each, _KEEP_GRADIENTS) for each in earlier)
-            yield OptaxStage(simple, members, owned, last, on_steps)
+            earlier = [stage for stage in stages if set(members) & set(stage.members)]
+            stages.append(OptaxStage(simple, members, owned, earlier, last))
         else:
-            yield _stage_class(simple, params, last)(simple, members, params)
+            stages.append(_stage_class(simple, params, last)(simple, members, params))
+    return stages
 
 
 def _stage_class(rule: Rule, params: Sequence[Param], last: bool) -> type[Stage]:

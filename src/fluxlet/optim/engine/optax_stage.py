@@ -12,30 +12,37 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, ShapeDtypeStruct
 from jax.tree_util import KeyPath, keystr
 
 from fluxlet.core import Buffer, Param, as_array, assign
-from fluxlet.core.arrays import from_host, is_key, is_wide, x64_if
+from fluxlet.core.arrays import is_key, is_wide, x64_if
 from fluxlet.ops.kernels.distinct_rows import whole
 from fluxlet.optim.engine.flow import Flow
+from fluxlet.optim.engine.optax_signs import check_takes_either_sign, gives_updates, signs_of_slopes
 from fluxlet.optim.engine.stage import Stage
-from fluxlet.optim.engine.state import Slot, place_beside, sharding_beside, working_dtype
+from fluxlet.optim.engine.state import Slot, empty, place_beside, sharding_beside, working_dtype
 from fluxlet.optim.engine.tables import entry
 from fluxlet.optim.rules.base import State
-from fluxlet.optim.rules.optax import FromOptax, Transformation
+from fluxlet.optim.rules.clip_decay_accumulate import (
+    AccumGrad,
+    ClipGlobalNorm,
+    ClipGrad,
+    ClipNorm,
+    SignDecay,
+    WeightDecay,
+)
+from fluxlet.optim.rules.optax import FromOptax
+from fluxlet.tree import Tree
 
 Leaves = dict[str, Any]
 """The arrays of a state, each under its place in it, such as `0/mu/weight`."""
 
-# A schedule, or an accumulation, may keep the first updates at zero.
-_MOST_TRIAL_STEPS = 100_000
+_KEEP_GRADIENTS = (AccumGrad, ClipGlobalNorm, ClipGrad, ClipNorm, SignDecay, WeightDecay)
 
 
 class OptaxStage(Stage):
-    """`last` says that no other rule follows this one, and `on_steps` that an optimiser may have
-    turned the gradients into steps before it."""
+    """The `earlier` stages come before it for some of its Params, and none follows if `last`."""
 
     is_built_in = False
 
@@ -44,8 +51,8 @@ class OptaxStage(Stage):
         rule: FromOptax,
         members: Sequence[int],
         owned: Sequence[tuple[str, Param]],
+        earlier: Sequence[Stage],
         last: bool,
-        on_steps: bool,
     ) -> None:
         super().__init__(rule, members, [owned[i][1] for i in members])
         self.optax, self.params = rule.transformation, dict(owned[i] for i in members)
@@ -54,9 +61,12 @@ class OptaxStage(Stage):
             state = jax.eval_shape(self.optax.init, types)
             leaves = jax.eval_shape(_leaves, state)
             jax.eval_shape(self._update_of_optax, types, state, types)
-            signs = {-1} if last and not on_steps else _signs_of_slopes(self.optax, types)
-        # Optax adds its updates and we subtract ours, but a gradient is the same to both.
-        self.negates = _gives_updates(signs, last)
+            is_whole = last and all(isinstance(stage.rule, _KEEP_GRADIENTS) for stage in earlier)
+            signs = {-1} if is_whole else signs_of_slopes(self.optax, types)
+        self.negates = gives_updates(signs, last)
+        if not self.negates and any(map(_may_give_updates, earlier)):
+            with self._in_precision():
+                check_takes_either_sign(self.optax, types)
         owners = _owners(state, self.params.keys())
         own: dict[str | None, Leaves] = {path: {} for path in (None, *self.params)}
         for place, leaf in leaves.items():
@@ -99,7 +109,7 @@ class OptaxStage(Stage):
             update = jnp.asarray(updates[path], weights[path].dtype)
             flow.pass_on(i, -update if self.negates else update)
 
-    def _update_of_optax(self, gradients: Any, state: State, weights: Any) -> tuple[Any, State]:
+    def _update_of_optax(self, gradients: Tree, state: State, weights: Tree) -> tuple[Tree, State]:
         try:
             return self.optax.update(gradients, state, weights)
         except TypeError as error:
@@ -158,10 +168,13 @@ class OptaxStage(Stage):
         for own in shares:
             own.fill(leaves)
 
+    def _in_precision(self) -> contextlib.AbstractContextManager:
+        return x64_if(any(map(is_wide, self.params.values())))
+
     @contextlib.contextmanager
     def _calling_optax(self) -> Iterator[None]:
         try:
-            with x64_if(any(map(is_wide, self.params.values()))):
+            with self._in_precision():
                 yield
         except (AttributeError, KeyError, ValueError) as error:
             error.add_note(
@@ -178,7 +191,7 @@ class _Share(Slot):
     def __init__(self, param: Param, types: Leaves) -> None:
         self.param, self.places = param, list(types)
         self.shapes = [leaf.shape for leaf in types.values()]
-        self.buffers = [Buffer(_empty(leaf.dtype)) for leaf in types.values()]
+        self.buffers = [Buffer(empty(leaf.dtype)) for leaf in types.values()]
 
     @property
     def by_place(self) -> dict[str, Buffer]:
@@ -191,7 +204,7 @@ class _Share(Slot):
     def reset(self) -> None:
         for buffer in self.buffers:  # An empty array cannot be split like the Param.
             place_beside(buffer, self.param, whole=True)
-        assign({buffer: _empty(buffer.dtype) for buffer in self.buffers})
+        assign({buffer: empty(buffer.dtype) for buffer in self.buffers})
 
     def fill(self, leaves: Leaves) -> None:
         self.prepare()  # An array goes to its Buffer's devices, and cannot leave other processes'.
@@ -204,8 +217,10 @@ class _Share(Slot):
                 buffer.set_value(jnp.where(live, leaves[place].astype(buffer.dtype), buffer.value))
 
 
-def _empty(dtype: np.dtype) -> Array:
-    return from_host(np.zeros(0, dtype), dtype)
+def _may_give_updates(stage: Stage) -> bool:
+    if isinstance(stage, OptaxStage):
+        return stage.negates
+    return not isinstance(stage.rule, _KEEP_GRADIENTS)
 
 
 def _name(place: KeyPath) -> str:
@@ -223,7 +238,7 @@ def _leaves(state: State) -> Leaves:
 def _owners(state: State, paths: Collection[str]) -> dict[str, str]:
     """For each place in `state` that is about one Param, its path."""
 
-    def is_by_param(node: Any) -> bool:
+    def is_by_param(node: State) -> bool:
         if not isinstance(node, dict) or node.keys() != paths:
             return False
         # The labels of optax.multi_transform may be spelt like the paths.
@@ -235,42 +250,3 @@ def _owners(state: State, paths: Collection[str]) -> dict[str, str]:
         if is_by_param(node)
         for inner, _ in jax.tree.leaves_with_path(node)
     }
-
-
-def _gives_updates(signs: set[int], last: bool) -> bool:
-    """Whether it is a whole optimiser, rather than a change to gradients."""
-    if last and signs != {-1}:
-        raise ValueError(
-            "this Optax transformation ends an optim.Chain, but does not seem to be a whole "
-            "optimiser. Optax adds its updates, where the rules before it subtract theirs, so the "
-            "loss could rise. Put it before the optimiser, or both in one optax.chain."
-        )
-    if len(signs) != 1:
-        raise ValueError(
-            "other rules follow this Optax transformation, but it is not clear whether it gives "
-            "gradients or updates, which differ in sign. Put it last in the optim.Chain, and what "
-            "should follow it in an optax.chain."
-        )
-    return signs == {-1}
-
-
-def _signs_of_slopes(optax: Transformation, types: Mapping[str, ShapeDtypeStruct]) -> set[int]:
-    """In a small trial: -1 if it opposes some Param's gradient, and 1 if it follows one."""
-    weights = {k: np.zeros([min(n, 3) for n in x.shape], x.dtype) for k, x in types.items()}
-    gradients = {k: (x + 1).cumsum().reshape(x.shape) for k, x in weights.items()}
-
-    def step(carry: tuple[Array, State, Array]) -> tuple[Array, State, Array]:
-        updates, state = optax.update(jax.device_put(gradients), carry[1], jax.device_put(weights))
-        slopes = [jnp.vdot(updates[k], g).real for k, g in gradients.items()]
-        return carry[0] + 1, state, jnp.stack(slopes).astype(np.float32)
-
-    def undecided(carry: tuple[Array, State, Array]) -> Array:
-        return (carry[0] < _MOST_TRIAL_STEPS) & ~carry[2].any()
-
-    @jax.jit
-    def trial() -> Array:
-        first = step((jnp.int32(0), optax.init(weights), jnp.zeros(0)))
-        return jax.lax.while_loop(undecided, step, first)[2]
-
-    slopes = np.asarray(trial())
-    return {sign for sign in (-1, 1) if (sign * slopes > 0).any()}

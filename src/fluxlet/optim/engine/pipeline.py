@@ -62,7 +62,7 @@ class Pipeline:
         self.params = [param for _, param in owned]
         if eager := current_trace() is EAGER:
             _take_over(self.params)
-        self.stages = list(stages_for(rule, owned))
+        self.stages = stages_for(rule, owned)
         self.masters = {
             i: Master(param)
             for i, param in enumerate(self.params)

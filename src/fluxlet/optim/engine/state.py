@@ -41,6 +41,11 @@ def is_on_cpu(param: Handle) -> bool:
     return all(device.platform == "cpu" for device in devices)
 
 
+def empty(dtype: np.dtype) -> Array:
+    """What a Buffer of state holds until its Param first trains."""
+    return from_host(np.zeros(0, dtype), dtype)
+
+
 class Slot:
     """A tree of arrays about one Param, as Buffers. They stay empty until it is first trainable.
 
@@ -54,7 +59,7 @@ class Slot:
         self.param, self.init, self.by_shape = param, init, by_shape
         leaves, self.structure = self._initial()
         self.shapes = [leaf.shape for leaf in leaves]
-        self.buffers = [Buffer(from_host(np.zeros(0, leaf.dtype), leaf.dtype)) for leaf in leaves]
+        self.buffers = [Buffer(empty(leaf.dtype)) for leaf in leaves]
         if param.trainable:
             self._fill(leaves)
 
