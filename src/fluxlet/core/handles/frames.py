@@ -35,6 +35,10 @@ Result = TypeVar("Result")
 CellT = TypeVar("CellT", bound="Cell")
 
 
+class RawTransformError(TypeError):
+    """A handle was used under one of JAX's own transforms."""
+
+
 class Revision:
     """`number` moves whenever any cell's signature does, which spares compiled calls the check."""
 
@@ -203,8 +207,8 @@ def _check_readable(cell: Cell, trace: Trace, home: Trace) -> None:
         raise _raw_transform_error(cell, "read", "it would keep an old value or lose its gradient")
 
 
-def _raw_transform_error(cell: Cell, verb: str, harm: str) -> TypeError:
-    return TypeError(
+def _raw_transform_error(cell: Cell, verb: str, harm: str) -> RawTransformError:
+    return RawTransformError(
         f"{cell!r} was {verb} under one of JAX's own transforms, which cannot see handles, so "
         f"{harm}. Use fl.jit, fl.gradient, fl.vmap, fl.scan, fl.cond or fl.remat in place of "
         "jax.jit, jax.grad, jax.vmap, lax.scan, lax.cond or jax.checkpoint; or get a pure function "

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from fluxlet.core import as_array
+from fluxlet.core.handles.frames import RawTransformError
 from fluxlet.core.rewriting.operation import keeping_operations
 from fluxlet.ops.kernels.distinct_rows import whole
 from fluxlet.ops.kernels.elementwise import elementwise_update
@@ -81,7 +82,7 @@ def _formula(chain: Sequence[Work], position: int, x: Array, scaled: bool) -> Fo
     try:
         with keeping_operations(False):
             jaxpr = jax.make_jaxpr(run)(*given, like, like, [like] * len(arrays))
-    except TypeError:  # It uses a handle, as for a random key. Any other fault will come up again.
+    except RawTransformError:  # The rule uses a handle, as for a random key.
         return None
     return translated(jaxpr, len(jax.tree.leaves(given)), 1 + len(arrays))
 
