@@ -43,6 +43,15 @@ def replacing(path: FilePath) -> Iterator[BinaryIO]:
     _sync_folder(target.parent)
 
 
+def checked_path(path: object, action: str) -> FilePath:
+    """`path`, the first argument of `fl.save` or `fl.load`. PyTorch takes it second."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(
+            f"Expected a path first, as in fl.{action}(path, model); got {type(path).__name__}."
+        )
+    return path
+
+
 def check_writable(path: FilePath) -> None:
     """Raises now what saving to `path` would raise later, short of a full disk."""
     with _draft(_checked_target(path)):

@@ -11,7 +11,10 @@ from fluxlet.core.arrays import from_host, is_key
 
 
 def storable(array: Any) -> jax.Array | np.ndarray:
-    """An array, a handle's on loan, or the integers behind a random key."""
+    """What a file holds for `array`: a random key's integers, or else itself.
+
+    A handle's array is only borrowed, so hold the lock for as long as it is in use.
+    """
     array = peek(array) if isinstance(array, Handle) else array
     if not isinstance(array, jax.Array):
         return np.asarray(array)

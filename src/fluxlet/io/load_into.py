@@ -6,7 +6,7 @@ whose values need checking are read twice instead.
 
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +16,7 @@ from fluxlet.core.arrays import from_host, is_key
 from fluxlet.io.host_arrays import placed_like, storable
 from fluxlet.io.safetensors.file import Entry, bytes_of
 from fluxlet.io.ties import Tie, is_view, resolved, ties_of
+from fluxlet.tree import Tree
 
 
 class Source(NamedTuple):
@@ -38,7 +39,7 @@ class _Offer(NamedTuple):
 
 
 def prepare_fill(
-    tree: Any,
+    tree: Tree,
     sources: Mapping[str, Source],
     *,
     strict: bool,
@@ -70,7 +71,7 @@ def prepare_fill(
 
 
 def _match(
-    tree: Any, sources: Mapping[str, Source], ties: Mapping[str, Tie], left_out: Collection[str]
+    tree: Tree, sources: Mapping[str, Source], ties: Mapping[str, Tie], left_out: Collection[str]
 ) -> tuple[dict[Handle, list[_Offer]], str]:
     """The different arrays on offer for each handle, and a line for each name that does not fit."""
     names = Names(tree)

@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fluxlet.core import Handle, Names
-from fluxlet.tree import walk
+from fluxlet.tree import Tree, walk
 
 
 class Tie(NamedTuple):
@@ -15,7 +15,7 @@ class Tie(NamedTuple):
     transposed: bool = False
 
 
-def ties_of(tree: Any, names: Names) -> dict[str, Tie]:
+def ties_of(tree: Tree, names: Names) -> dict[str, Tie]:
     """Each name in `tree` that leads to a saved array but is not the one it is saved under."""
     stored = {handle.base: (path, handle) for path, handle in names.handles.items()}
     ties = {}

@@ -12,7 +12,8 @@ from fluxlet.core import Buffer, Handle, Names, assign, atomic, flags, load_flag
 from fluxlet.core.arrays import is_array
 from fluxlet.core.handles.random import PROCESS_STREAM
 from fluxlet.io.atomic_write import FilePath
-from fluxlet.io.checkpoint.file import open_checkpoint, write_checkpoint
+from fluxlet.io.checkpoint.reading import open_checkpoint
+from fluxlet.io.checkpoint.writing import write_checkpoint
 from fluxlet.optim.engine.checkpoint import PreparedLoad, describe, prepare_load
 from fluxlet.train.step import Step
 from fluxlet.tree import Tree

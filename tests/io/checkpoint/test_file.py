@@ -12,7 +12,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import fluxlet as fl
 from fluxlet import nn, optim
-from fluxlet.io.checkpoint.file import open_checkpoint, write_checkpoint
+from fluxlet.io.checkpoint.reading import open_checkpoint
+from fluxlet.io.checkpoint.writing import write_checkpoint
 from fluxlet.io.safetensors.file import DTYPES
 from fluxlet.placement.mesh import data_mesh
 from tests.io.trees import autoencoder, bits, buffer, network, split_file, write_file

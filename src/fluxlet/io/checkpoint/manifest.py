@@ -11,7 +11,10 @@ from fluxlet.io.safetensors.file import CODES, Container, Entry
 from fluxlet.io.ties import Tie
 
 VERSION = 2
-"""It adds the Params that are left out. A file with none is written as version 1."""
+"""Only a file that leaves out frozen Params needs it. Any other is written as version 1."""
+
+TRAINER_PREFIX = "trainer/"
+"""What starts the name of each array that is a Trainer's, and not its model's."""
 
 _PREFIX = "fluxlet."
 _VERSION = "fluxlet.version"

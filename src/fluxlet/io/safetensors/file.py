@@ -6,7 +6,6 @@ reader maps the whole file, so the bytes are moved here.
 
 import json
 import math
-import mmap
 import os
 import zlib
 from collections.abc import Mapping
@@ -103,14 +102,6 @@ class Container:
         self._file.seek(self._starts[name])
         self._read_into(bytes_of(array))
         return array
-
-    def mapped(self) -> dict[str, np.ndarray]:
-        """Read-only views of every array, which outlive the file and need not be aligned."""
-        whole = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
-        return {
-            name: np.ndarray(entry.shape, entry.dtype, whole, self._starts[name])
-            for name, entry in self.entries.items()
-        }
 
     def checksum(self, name: str) -> int:
         """The CRC-32 of an array's bytes."""

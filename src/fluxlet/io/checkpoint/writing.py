@@ -1,13 +1,12 @@
-"""One file that holds a model and, for a Trainer, further arrays and a JSON record."""
+"""Writing the file that holds a model and, for a Trainer, further arrays and a JSON record."""
 
 import collections
 import functools
-import os
 import warnings
 import zlib
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
-from typing import Any, Literal, TypeVar
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping
+from contextlib import closing
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -17,15 +16,17 @@ from fluxlet.core.arrays import is_array
 from fluxlet.core.handles.locking import LOCK
 from fluxlet.core.model.params import under_modules
 from fluxlet.core.transforms.untrained_check import BARE_ARRAY
-from fluxlet.io.atomic_write import FilePath, replacing
-from fluxlet.io.checkpoint.manifest import Manifest, decode_manifest, encode_manifest
-from fluxlet.io.fingerprints import differences, fingerprint, frozen_params
-from fluxlet.io.host_arrays import placed_like, spans_processes, storable, to_host
-from fluxlet.io.load_into import Source, prepare_fill
+from fluxlet.io.atomic_write import FilePath, checked_path, replacing
+from fluxlet.io.checkpoint.manifest import (
+    TRAINER_PREFIX,
+    Manifest,
+    encode_manifest,
+)
+from fluxlet.io.fingerprints import fingerprint, frozen_params
+from fluxlet.io.host_arrays import spans_processes, storable, to_host
 from fluxlet.io.safetensors.diagnosis import METADATA
 from fluxlet.io.safetensors.file import (
     CODES,
-    Container,
     Entry,
     bytes_of,
     encode_header,
@@ -33,21 +34,10 @@ from fluxlet.io.safetensors.file import (
 )
 from fluxlet.io.ties import ties_of
 from fluxlet.optim import Optimizer
-from fluxlet.tree import walk
-
-Tree = TypeVar("Tree")
-
-TRAINER_PREFIX = "trainer/"
-_DIFFERENCES_SHOWN = 5
-
-_FROM_TORCH = (
-    "PyTorch wrote this file, and fl.load does not transpose its weights. Use "
-    "fl.load_torch(model, safetensors.numpy.load_file(path))."
-)
-_ALREADY_TURNED = "If they are in Fluxlet's layout already, use fl.load_state in the same way."
+from fluxlet.tree import Tree, walk
 
 
-def save(path: FilePath, tree: Any, *, only: Literal["trainable"] | None = None) -> None:
+def save(path: FilePath, tree: Tree, *, only: Literal["trainable"] | None = None) -> None:
     """Writes the Params, Buffers and random state of `tree` to one safetensors file, by path.
 
     The file is replaced only once the new one is wholly on disk, so a crash or a full disk leaves
@@ -62,37 +52,15 @@ def save(path: FilePath, tree: Any, *, only: Literal["trainable"] | None = None)
         >>> np.array_equal(twin.weight.value, model.weight.value)
         True
     """
-    path = _checked_path(path, "save")
+    path = checked_path(path, "save")
     write_checkpoint(path, tree, without=() if only is None else _frozen_paths(tree, only))
     if left_out := _left_out(tree):
         warnings.warn(f"Not saved in {path}:{left_out}", stacklevel=2)
 
 
-def load(path: FilePath, tree: Tree, strict: bool = True) -> Tree:
-    """Fills `tree` in place from a safetensors file, by name, and returns it.
-
-    The arrays keep the tree's dtypes and devices. The file may be a Trainer's, or another writer's.
-    Everything is checked first, so that on an error `tree` is unchanged. With `strict=False`, names
-    that are missing, extra or of another shape are skipped, and listed in a warning.
-
-    If the file leaves out frozen Params, `tree` must have those very weights already.
-    """
-    with open_checkpoint(_checked_path(path, "load")) as file:
-        try:
-            fill = file.prepare(tree, strict=strict)
-        except ValueError as error:
-            if file.is_from_torch:
-                error.add_note(_FROM_TORCH)
-            raise
-        if file.is_from_torch:
-            warnings.warn(f"Loading {path}: {_FROM_TORCH} {_ALREADY_TURNED}", stacklevel=2)
-        fill()
-    return tree
-
-
 def write_checkpoint(
     path: FilePath,
-    model: Any,
+    model: Tree,
     *,
     arrays: Mapping[str, Any] | None = None,
     record: Any = None,
@@ -124,95 +92,7 @@ def write_checkpoint(
             write()
 
 
-class Checkpoint:
-    """An open file. `record` and `arrays`, which has shapes and dtypes, are a Trainer's."""
-
-    def __init__(self, container: Container) -> None:
-        self._container, self._manifest = container, decode_manifest(container)
-        self.record = self._manifest.record
-        self.arrays: dict[str, Entry] = {}
-        self._model: dict[str, Entry] = {}
-        for name, entry in container.entries.items():
-            if self.record is not None and name.startswith(TRAINER_PREFIX):
-                self.arrays[name.removeprefix(TRAINER_PREFIX)] = entry
-            else:
-                self._model[name] = entry
-
-    @property
-    def is_from_torch(self) -> bool:
-        """Whether the file says that PyTorch wrote it, and is not one of ours repacked."""
-        return self._container.metadata.get("format") == "pt" and not self._manifest.checksums
-
-    def prepare(
-        self, model: Any, *, strict: bool = True, any_base: bool = False
-    ) -> Callable[[], None]:
-        """Checks `model` against the file, and the whole file. Calling the result fills `model`.
-
-        With `any_base`, the Params that the file leaves out may have any values.
-        """
-        sources = {
-            name: Source(entry.shape, entry.dtype, functools.partial(self._container.read, name))
-            for name, entry in self._model.items()
-        }
-        options: dict[str, Any] = {"ties": self._manifest.ties, "verify": self._verify}
-        options["left_out"] = self._manifest.left_out
-        fill = prepare_fill(model, sources, strict=strict, origin=self._container.path, **options)
-        if not any_base and (lines := list(differences(Names(model), self._manifest.left_out))):
-            self._report_other_base(lines, strict)
-        return fill
-
-    def read(self, name: str, like: Any = None) -> Any:
-        """One of `arrays`: in NumPy, or with the dtype and on the devices of the array `like`."""
-        host = self._container.read(TRAINER_PREFIX + name)
-        return host if like is None else placed_like(host, like)
-
-    def mapped(self) -> dict[str, np.ndarray]:
-        """Read-only views of the model's stored arrays."""
-        self._verify()
-        return {
-            name: view for name, view in self._container.mapped().items() if name in self._model
-        }
-
-    def _report_other_base(self, lines: list[str], strict: bool) -> None:
-        fault = (
-            f"it leaves out frozen weights, and the model differs in {len(lines)} of them:"
-            + "".join(f"\n  {line}" for line in lines[:_DIFFERENCES_SHOWN])
-        )
-        if strict:
-            raise ValueError(
-                f"Cannot load {self._container.path}: {fault}\nGive the model the weights that it "
-                "had then, in that precision. fl.load(..., strict=False) loads over any others."
-            )
-        warnings.warn(f"Loading {self._container.path}: {fault}", stacklevel=4)
-
-    def _verify(self) -> None:
-        for name, recorded in self._manifest.checksums.items():
-            if self._container.checksum(name) != recorded:
-                raise ValueError(
-                    f"Cannot load {self._container.path}: {name!r} fails its checksum, so the file "
-                    "is damaged or has been edited."
-                )
-
-
-@contextmanager
-def open_checkpoint(path: FilePath) -> Iterator[Checkpoint]:
-    """Holds the file open, so that a save to `path` meanwhile does not change what is read."""
-    path = os.path.expanduser(path)
-    if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
-        raise ValueError(f"Cannot load {path}: it is a device or a pipe, not an ordinary file.")
-    with open(path, "rb") as file:
-        yield Checkpoint(Container(file))
-
-
-def _checked_path(path: Any, action: str) -> FilePath:
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(
-            f"Expected a path first, as in fl.{action}(path, model); got {type(path).__name__}."
-        )
-    return path
-
-
-def _frozen_paths(tree: Any, only: object) -> Collection[str]:
+def _frozen_paths(tree: Tree, only: object) -> Collection[str]:
     if not isinstance(only, str) or only != "trainable":
         raise ValueError(f'Expected only to be "trainable" or None; got {only!r}.')
     names = Names(tree)
@@ -224,7 +104,7 @@ def _frozen_paths(tree: Any, only: object) -> Collection[str]:
     return frozen
 
 
-def _left_out(tree: Any) -> str:
+def _left_out(tree: Tree) -> str:
     """A line for each thing that looks like state. In a Module, a bare array is a constant."""
     reasons, visits = untrained(tree), walk(tree)
     for visit, in_module in zip(visits, under_modules(visits), strict=True):
