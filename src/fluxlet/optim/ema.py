@@ -26,6 +26,7 @@ from fluxlet.core import (
 from fluxlet.optim.engine.pipeline import Progress, latest_pipeline
 from fluxlet.optim.engine.state import place_beside, working_dtype
 from fluxlet.optim.rules.validation import Range
+from fluxlet.tree import Tree
 
 _DECAY = Range("from 0 to 1", lambda x: 0 <= x <= 1)
 
@@ -47,7 +48,7 @@ class EMA:
     ```
     """
 
-    def __init__(self, model: Any, decay: float = 0.999) -> None:
+    def __init__(self, model: Tree, decay: float = 0.999) -> None:
         self._share = Buffer(as_array(np.zeros(()), np.float32))
         self.decay = decay
         self.model = twin = testmode(copy.deepcopy(model))
@@ -59,7 +60,7 @@ class EMA:
         ]
         if not self._pairs:
             raise ValueError(f"the {type(model).__name__} has no Param to average")
-        self._sums: dict[Any, Buffer] = {}
+        self._sums: dict[Handle, Buffer] = {}
         self._begin()
 
     @property
@@ -86,17 +87,16 @@ class EMA:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if state and "_seen" not in state:  # From the first release.
+        if "_seen" not in state:  # From the first release.
             _pin_the_rest_to_testing(self.model)
-        if "_seen" not in state:  # The optimiser's Progress at the last call: none yet.
-            self._seen = Buffer(np.array([0, np.iinfo(np.int32).max], np.int32))
+            self._seen = _no_progress()
         self._update = Jit(self._average, name="EMA.update")
-        if state:
-            self._mirror(self._sums)
+        self._mirror(self._sums)
 
     def _begin(self) -> None:
         self._widen(average for _, average in self._pairs)
-        self.__setstate__({})
+        self._seen = _no_progress()  # The optimiser's Progress at the last call.
+        self._update = Jit(self._average, name="EMA.update")
 
     def _widen(self, averages: Iterable[Handle]) -> None:
         """Keep those in half precision in float32 too, or a step of 0.1% would be rounded away."""
@@ -109,7 +109,7 @@ class EMA:
         self._mirror(wide)
 
     @staticmethod
-    def _mirror(sums: dict[Any, Buffer]) -> None:
+    def _mirror(sums: dict[Handle, Buffer]) -> None:
         for average, precise in sums.items():
             mirror(average, precise)
 
@@ -143,11 +143,16 @@ class EMA:
             precise.set_value(new)
 
 
-def _pin_the_rest_to_testing(model: Any) -> None:
+def _no_progress() -> Buffer:
+    return Buffer(np.array([0, np.iinfo(np.int32).max], np.int32))
+
+
+def _pin_the_rest_to_testing(model: Tree) -> None:
+    """Put in test mode the layers that the user has not pinned to a mode."""
     pinned = flags(model)["modes"]
     now = flags(testmode(model))
     load_flags(model, {"frozen": now["frozen"], "modes": now["modes"] | pinned})
 
 
-def _is_averaged(handle: Any) -> bool:
+def _is_averaged(handle: Handle) -> bool:
     return isinstance(handle, Param) and jnp.issubdtype(handle.dtype, jnp.inexact)

@@ -20,13 +20,14 @@ from fluxlet.optim.rules.clip_decay_accumulate import ClipGlobalNorm, ClipNorm
 from fluxlet.optim.rules.composition import Chain, selected
 from fluxlet.optim.rules.optax import FromOptax
 from fluxlet.optim.rules.validation import NON_NEGATIVE
+from fluxlet.tree import Tree
 
 _OPTAX_ADVICE = (
     "With optax.inject_hyperparams, Optax's own numbers are Buffers in the optimiser's state."
 )
 
 
-def setup(rule: Rule, tree: Any) -> "Optimizer":
+def setup(rule: Rule, tree: Tree) -> "Optimizer":
     """An `Optimizer` that trains the Params of `tree` by `rule`.
 
     ```pycon
@@ -48,7 +49,7 @@ class Optimizer:
     compiling anything again. `update`, `step` and `flush` work under `fl.jit` too.
     """
 
-    def __init__(self, rule: Rule, tree: Any) -> None:
+    def __init__(self, rule: Rule, tree: Tree) -> None:
         checked_rule(rule, "the rule")
         self._pipeline = Pipeline(rule, _floating_params(tree))
 
@@ -58,9 +59,7 @@ class Optimizer:
         A Param that is frozen, or has no gradient, is left as it is, and so is its state.
         """
         gradients = by_position(grads, self._pipeline.owned)
-        if any(
-            isinstance(stage.rule, ClipNorm | ClipGlobalNorm) for stage in self._pipeline.stages
-        ):
+        if any(isinstance(s.rule, ClipNorm | ClipGlobalNorm) for s in self._pipeline.stages):
             self._check_norms(gradients)
         self._compiled["update"](gradients)
 
@@ -89,11 +88,11 @@ class Optimizer:
             _refuse_rates_inside_optax(chosen)
         known = {name for stage, _ in chosen for name in stage.hyperparameters.columns}
         if unknown := sorted(values.keys() - known):
+            has_optax = any(isinstance(stage.rule, FromOptax) for stage, _ in chosen)
+            advice = f". {_OPTAX_ADVICE}" if has_optax else ""
             raise ValueError(
                 f"no rule here has a numeric hyperparameter named {', '.join(unknown)}; "
-                f"they have {', '.join(sorted(known)) or 'none'}"
-                + f". {_OPTAX_ADVICE}"
-                * any(isinstance(s.rule, FromOptax) for s, _ in chosen)
+                f"they have {', '.join(sorted(known)) or 'none'}{advice}"
             )
         commits = [
             stage.hyperparameters.prepare(own, rows)
@@ -214,7 +213,7 @@ def _refuse_rates_inside_optax(chosen: Sequence[tuple[Stage, list[int]]]) -> Non
         )
 
 
-def _floating_params(tree: Any) -> list[tuple[str, Param]]:
+def _floating_params(tree: Tree) -> list[tuple[str, Param]]:
     owned = [(path, p) for path, p in params(tree).items() if jnp.issubdtype(p.dtype, jnp.inexact)]
     if hidden := untrained(tree):
         reasons = "; ".join(f"{path} ({why})" for path, why in hidden.items())

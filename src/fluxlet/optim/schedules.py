@@ -14,10 +14,10 @@ device, inside the compiled step. Any function of a count that is written with `
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from itertools import pairwise
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from fluxlet.optim.rules.validation import (
     COUNT,
@@ -31,13 +31,17 @@ from fluxlet.optim.rules.validation import (
 __all__ = ["constant", "cosine", "exponential", "join", "one_cycle", "step", "warmup"]
 
 
+Function = Callable[[Array], ArrayLike]
+"""Any schedule: from a count of updates to a rate."""
+
+
 class Schedule:
     """The base of the schedules here: values that print, compare and save as they were written."""
 
     def __post_init__(self) -> None:
         check_fields(self)
 
-    def __call__(self, count: Any) -> Array:
+    def __call__(self, count: ArrayLike) -> Array:
         """The rate for the update that follows `count` earlier ones."""
         return self._at(jnp.asarray(count, jnp.result_type(count, jnp.float32)))
 
@@ -45,7 +49,7 @@ class Schedule:
         raise NotImplementedError
 
 
-def rate_at(rate: Any, count: Array) -> Array:
+def rate_at(rate: float | Function, count: Array) -> Array:
     """`rate`, a number or any schedule, at the floating-point `count`, in that dtype."""
     if isinstance(rate, Schedule):
         return rate(count)
@@ -56,7 +60,7 @@ def _half_cosine(start: float, end: float, count: Array, steps: float) -> Array:
     return end + (start - end) * (1 + jnp.cos(jnp.pi * jnp.clip(count / steps, 0, 1))) / 2
 
 
-def _check_rate(rate: Any, name: str) -> None:
+def _check_rate(rate: float | Function, name: str) -> None:
     if not callable(rate):
         NON_NEGATIVE.check(rate, name)
 
@@ -114,7 +118,7 @@ class warmup(Schedule):
     `lr` is a number or a schedule, which begins at its own count of 0 when the line reaches it.
     """
 
-    lr: float | Callable[[Array], Any]
+    lr: float | Function
     steps: Count
     start: NonNegative = 0.0
 
@@ -158,7 +162,7 @@ class join(Schedule):
     Each begins at its own count of 0. A number stands for a constant.
     """
 
-    schedules: Sequence[float | Callable[[Array], Any]]
+    schedules: Sequence[float | Function]
     boundaries: Sequence[int]
 
     def __post_init__(self) -> None:

@@ -62,8 +62,8 @@ class Inference:
         self._snapshot = Snapshot(model)
         # A compiled function takes NumPy's floats as float64 if it can reach such a Param.
         is_float64 = any(isinstance(c, Param) and is_wide(c) for c in self._snapshot.arrays)
-        sign = Param(as_array(np.zeros(()), np.float64)) if is_float64 else None
-        run = functools.partial(_Compiler(self._snapshot, dtype).run, sign)
+        float64_marker = Param(as_array(np.zeros(()), np.float64)) if is_float64 else None
+        run = functools.partial(_Compiler(self._snapshot, dtype).run, float64_marker)
         self._compiled = Jit(run, name=self._name)
 
     def __call__(self, /, *args: object, **kwargs: object) -> Tree:
@@ -102,7 +102,7 @@ class _Compiler:
         self._snapshot, self._dtype = snapshot, dtype
         self._store, self._lock = Store(), threading.RLock()
 
-    def run(self, _: Param | None, /, *args: object, **kwargs: object) -> Tree:
+    def run(self, _float64_marker: Param | None, /, *args: object, **kwargs: object) -> Tree:
         arrays, arguments = pack((args, kwargs))
         for value in filter(is_reference, arguments.others):
             raise TypeError(

@@ -87,7 +87,7 @@ class Store:
 
 
 def _identity(array: Any, value: Value) -> Hashable:
-    """A JAX array cannot change. Each trace makes new copies of NumPy's."""
+    """A JAX array is known by its identity; NumPy's by its contents, since each trace copies it."""
     if isinstance(array, jax.Array):
         return Same(array)
     return value.aval, hashlib.sha256(np.asarray(array).tobytes()).digest()

@@ -42,7 +42,10 @@ def settings(pipeline: Pipeline) -> Settings:
 
 
 def stated_settings(pipeline: Pipeline) -> Settings:
-    """The `settings` that, if they have changed since a load, owe nothing to what it read."""
+    """The `settings` that have one value for all Params, which `scale_lr` has not multiplied.
+
+    If one has changed since a load, the user set it outright, whatever the file held.
+    """
     titled = _titled(pipeline)
     return {title: texts[0] for title, texts, scaled in titled if len(texts) == 1 and not scaled}
 

@@ -93,7 +93,7 @@ class _Translation:
         return list(map(read, jaxpr.outvars))
 
     def finish(self, arrays: Sequence[Place], kept: Sequence[Place]) -> Formula:
-        # Through a copy, if it is an old array, which may be overwritten first.
+        # A result that is one of the inputs is copied, since that may be overwritten first.
         computed = set(self.steps.values())
         results = [place if place in computed else self._step("copy", place) for place in arrays]
         steps: Steps = {place: step for step, place in self.steps.items()}

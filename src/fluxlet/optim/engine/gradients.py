@@ -11,7 +11,7 @@ from fluxlet.core.model.grads import Lookups, as_stored
 from fluxlet.optim.engine.state import working_dtype
 
 
-def by_position(grads: Any, owned: Sequence[tuple[str, Param]]) -> dict[int, Array | Lookups]:
+def by_position(grads: object, owned: Sequence[tuple[str, Param]]) -> dict[int, Array | Lookups]:
     """Each gradient in `grads`, under the position of its Param in `owned`."""
     if not isinstance(grads, Mapping):
         raise TypeError(

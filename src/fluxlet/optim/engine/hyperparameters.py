@@ -18,6 +18,7 @@ from jax import Array
 from fluxlet.core import Buffer, as_array, check_loads, depends_on
 from fluxlet.optim.engine.schedule_checkpoint import (
     Missing,
+    Record,
     as_text,
     from_record,
     functions_in,
@@ -112,11 +113,11 @@ class Hyperparameters:
             return table
         return self._scheduled(table, as_array(self.counts) if self.schedules else None)
 
-    def record(self) -> list[Any]:
+    def record(self) -> list[Record]:
         """The schedules, for a checkpoint."""
         return [to_record(schedule, self.functions) for schedule in self.schedules]
 
-    def prepare_record(self, record: Sequence[Any]) -> Callable[[], None]:
+    def prepare_record(self, record: Sequence[Record]) -> Callable[[], None]:
         """Check what `record` gave, and return the function that takes up its schedules."""
         schedules = tuple(from_record(entry, self.functions) for entry in record)
 

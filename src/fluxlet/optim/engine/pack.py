@@ -37,7 +37,7 @@ def packed(buffers: Sequence[Buffer]) -> list[Buffer]:
 
 
 class InPlace:
-    """Some weights' Buffers as a kernel takes them, and the way back."""
+    """Gives a kernel some weights with their state, as `old`, and stores what it returns."""
 
     def __init__(self, weights: Sequence[Array], buffers: Sequence[Sequence[Buffer]]) -> None:
         self._buffers = buffers

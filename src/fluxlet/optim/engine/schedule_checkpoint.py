@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn, TypeAlias
 
 from fluxlet.optim import schedules
+
+Record: TypeAlias = Any
+"""A schedule, or one of its arguments, as JSON."""
 
 _BUILT_IN = {getattr(schedules, name): name for name in schedules.__all__}
 
@@ -13,9 +16,9 @@ _BUILT_IN = {getattr(schedules, name): name for name in schedules.__all__}
 class Missing:
     """Stands for a schedule with a function in it that this optimiser has not been given yet."""
 
-    record: Any
+    record: Record
 
-    def __call__(self, count: Any) -> Any:
+    def __call__(self, count: object) -> NoReturn:
         raise ValueError(
             "the checkpoint's learning rate follows a function of your own, which a file cannot "
             "hold; give it to optimizer.adjust(lr=...) before loading, or set another rate"
@@ -33,7 +36,7 @@ def functions_in(value: Any) -> Iterator[Callable]:
         yield value
 
 
-def to_record(value: Any, functions: Sequence[Callable]) -> Any:
+def to_record(value: Any, functions: Sequence[Callable]) -> Record:
     """`value` as JSON, with each plain function as its position in `functions`."""
     if type(value) in _BUILT_IN:
         fields = {name: to_record(part, functions) for name, part in vars(value).items()}
@@ -47,7 +50,7 @@ def to_record(value: Any, functions: Sequence[Callable]) -> Any:
     return value.item() if hasattr(value, "item") else value
 
 
-def as_text(record: Any) -> str:
+def as_text(record: Record) -> str:
     """What `to_record` wrote, as the code that built it."""
     if isinstance(record, list):
         return f"[{', '.join(map(as_text, record))}]"
@@ -59,10 +62,10 @@ def as_text(record: Any) -> str:
     return f"{record['schedule']}({', '.join(arguments)})"
 
 
-def from_record(record: Any, functions: Sequence[Callable]) -> Callable:
+def from_record(record: Record, functions: Sequence[Callable]) -> Callable:
     """The schedule that `to_record` wrote."""
 
-    def decoded(part: Any) -> Any:
+    def decoded(part: Record) -> Any:
         if isinstance(part, list):
             return tuple(map(decoded, part))
         if not isinstance(part, dict):

@@ -75,7 +75,7 @@ class SparseStage(CorrectedStage):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        for slot in state.get("slots", ()):  # The copy that makes the first state has none.
+        for slot in state.get("slots", ()):  # Stage.__init__ copies a stage that has none yet.
             keep_lookups(slot.param)
 
     def _update(self, flow: Flow, table: Array, corrections: Array) -> None:

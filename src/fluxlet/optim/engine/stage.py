@@ -24,7 +24,8 @@ from fluxlet.optim.engine.tables import columns_of, entry, pick
 from fluxlet.optim.rules.base import Rule, State, Step
 from fluxlet.optim.rules.clip_decay_accumulate import ClipGrad, ClipNorm, SignDecay, WeightDecay
 
-# With no state, these can work on some rows alone. The first leave other rows at zero anyway.
+# These have no state, so they can work on the rows that were looked up. A clip leaves the other
+# rows at zero; a decay may skip them only on the way to SparseAdam.
 _CLIPS, _DECAYS = (ClipGrad, ClipNorm), (SignDecay, WeightDecay)
 
 
@@ -37,7 +38,7 @@ class Stage:
         self.hyperparameters = Hyperparameters(rule, len(members), self.dtype)
         scheduled = callable(getattr(rule, "lr", None))
         self._first_rule = self.hyperparameters.current_rules()[0] if scheduled else rule
-        # A copy's method: with our own, the slots would be in a cycle, and freed only much later.
+        # Bound to a copy, or the slots and the stage would be a cycle that only the collector frees.
         init = copy.copy(self)._init
         self.slots = [Slot(param, init, by_shape=self.is_built_in) for param in params]
 
@@ -76,7 +77,7 @@ class Stage:
         if isinstance(self.rule, ClipNorm):
             flow.settle(self.members)
             flow.clipped |= {i: values_of(flow.updates[i]) for _, i in present}
-        # Under jit a rule is traced once for each shape. A user's may draw keys, which jit hides.
+        # Under jax.jit a rule is traced once for each shape, but cannot draw keys, as a user's may.
         step = jax.jit(self._step) if self.is_built_in else self._step
         rows = {i: row for row, i in present}
         run = functools.partial(

@@ -1,15 +1,15 @@
 """Small arrays that have an entry, or a row, for each of several Params."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike, DTypeLike
 
 
-def entry(vector: Array, position: Any) -> Array:
+def entry(vector: Array, position: int | np.integer | Array) -> Array:
     """`vector[position]`, in a fraction of the time that indexing takes to trace."""
     if isinstance(position, int | np.integer):
         return jax.lax.index_in_dim(vector, int(position), keepdims=False)
@@ -26,7 +26,7 @@ def columns_of(table: Array) -> Sequence[Array]:
     return jnp.unstack(table, axis=-1) if table.shape[-1] else ()
 
 
-def side_by_side(columns: Sequence[Any], rows: int, dtype: Any) -> Array:
+def side_by_side(columns: Sequence[ArrayLike], rows: int, dtype: DTypeLike) -> Array:
     """A table of these `columns`. Unlike `jnp.stack`, it compiles to one loop."""
     table = jnp.zeros((rows, len(columns)), dtype)
     numbers = jax.lax.broadcasted_iota(np.int32, table.shape, 1)
