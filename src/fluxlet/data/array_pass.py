@@ -1,10 +1,8 @@
 """An epoch over arrays in memory. It runs no code of the user's, so it may be read ahead unseen."""
 
-from typing import Any
-
 import numpy as np
 
-from fluxlet.data.collate import map_fields, ready_for_jax
+from fluxlet.data.collate import Batch, map_fields, ready_for_jax
 from fluxlet.data.position import Position
 from fluxlet.data.sources import Source
 
@@ -19,7 +17,7 @@ class ArrayPass:
     def __iter__(self) -> "ArrayPass":
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self) -> Batch:
         indices = self._order[self._number * self._size : (self._number + 1) * self._size]
         if not len(indices):
             self._position.finish()
@@ -37,7 +35,7 @@ class ArrayPass:
         """How many are left, without a smaller last one."""
         return max(len(self._order) // self._size - self._number, 0)
 
-    def peek(self, count: int, room: int) -> Any:
+    def peek(self, count: int, room: int) -> Batch:
         """The next `count` whole batches along a new first axis, repeated until it has `room`."""
         indices = self._order[self._number * self._size :][: count * self._size]
         joined = self._source.batch(np.resize(indices, room * self._size))
@@ -55,7 +53,7 @@ def note_batch(error: Exception, number: int, indices: np.ndarray) -> None:
     error.add_note(f"DataLoader was reading batch {number}: observations {shown}.")
 
 
-def _folded(joined: Any, room: int, size: int) -> Any:
+def _folded(joined: Batch, room: int, size: int) -> Batch:
     if hasattr(joined, "__array__"):
         return np.asarray(joined).reshape(room, size, *joined.shape[1:])
     return map_fields(lambda column: _folded(column, room, size), joined)

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import numpy as np
 
 from fluxlet.data.array_pass import note_batch
-from fluxlet.data.collate import ready_for_jax, take_rows
+from fluxlet.data.collate import Batch, Collate, ready_for_jax, take_rows
 from fluxlet.data.padding import Padding
 from fluxlet.data.randomness import with_batch_rng
 from fluxlet.data.sources import Source
@@ -16,7 +15,7 @@ from fluxlet.data.sources import Source
 Select = Callable[[int], slice | np.ndarray]
 """From the size of a batch to the rows of it that are wanted."""
 
-Part = tuple[int, Any]
+Part = tuple[int, Batch]
 """The size of a whole batch, and the wanted rows."""
 
 
@@ -25,8 +24,8 @@ class Assembly:
     """What is done to the observations of each batch of a pass."""
 
     select: Select
-    collate: Callable[[list[Any]], Any] | None
-    moves: tuple[Callable[[Any], Any], ...]
+    collate: Collate | None
+    moves: tuple[Callable[[Batch], Batch], ...]
     x64: bool = field(default_factory=lambda: jax.enable_x64.value)  # Each thread has its own.
 
     def part(self, source: Source, whole: np.ndarray | None, key: tuple[int, int, int]) -> Part:
@@ -45,13 +44,13 @@ class Assembly:
             note_batch(error, number, indices)
             raise
 
-    def moved(self, batch: Any) -> Any:
+    def moved(self, batch: Batch) -> Batch:
         for move in self.moves:
             with jax.enable_x64(self.x64):
                 batch = move(batch)
         return batch
 
-    def _batch(self, source: Source, indices: np.ndarray, kept: slice | np.ndarray | None) -> Any:
+    def _batch(self, source: Source, indices: np.ndarray, kept: slice | np.ndarray | None) -> Batch:
         collate = self.collate
         batch = collate(source.observations(indices)) if collate else source.batch(indices)
         return self.moved(ready_for_jax(batch if kept is None else take_rows(batch, kept)))

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fluxlet.data.collate import Observation
 from fluxlet.data.randomness import bucket_rng, permutation, with_fixed_rng
 from fluxlet.data.sources import Source
 
@@ -19,7 +20,7 @@ _READ_AT_ONCE = 64
 class Buckets:
     """Measures each observation once, with `size_of`, and orders them by the result."""
 
-    def __init__(self, size_of: Callable[[Any], float]) -> None:
+    def __init__(self, size_of: Callable[[Observation], float]) -> None:
         if not callable(size_of):
             raise TypeError(f"bucket_by must be a function of an observation; got {size_of!r}.")
         self.size_of = size_of

@@ -3,13 +3,21 @@
 import dataclasses
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from numbers import Number
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from fluxlet.core.arrays import check_fits
+
+Observation: TypeAlias = Any
+"""One example: an array, a number or text, or a tuple, dict or dataclass of them."""
+
+Batch: TypeAlias = Any
+"""Observations joined field by field, or whatever a user's `collate` makes of them."""
+
+Collate: TypeAlias = Callable[[list[Observation]], Batch]
 
 FieldPath = tuple[Hashable, ...]
 """The keys that lead to a field of an observation or a batch."""
@@ -49,7 +57,7 @@ def map_fields(f: Callable[[Any], Any], record: Any) -> Any:
     return with_fields(record, {key: f(value) for key, value in (fields(record) or {}).items()})
 
 
-def is_torch_tensor(value: Any) -> bool:
+def is_torch_tensor(value: object) -> bool:
     """Whether `value` is a PyTorch tensor, found out without importing PyTorch."""
     return hasattr(value, "detach") and hasattr(value, "numpy")
 
@@ -64,7 +72,7 @@ def from_torch(tensor: Any) -> np.ndarray:
     return tensor.numpy()
 
 
-def ready_for_jax(batch: Any) -> Any:
+def ready_for_jax(batch: Batch) -> Batch:
     """`batch` with tensors as NumPy arrays, and integers narrowed but never wrapped."""
     if isinstance(batch, np.ndarray):
         return _in_jax_dtype(batch)
@@ -86,7 +94,7 @@ def _in_jax_dtype(array: np.ndarray) -> np.ndarray:
     return array.astype(narrow)
 
 
-def take_rows(batch: Any, rows: slice | np.ndarray) -> Any:
+def take_rows(batch: Batch, rows: slice | np.ndarray) -> Batch:
     """Some of the observations in a batch from `stack_observations`."""
     if isinstance(batch, np.ndarray):
         return batch[rows]
@@ -96,10 +104,10 @@ def take_rows(batch: Any, rows: slice | np.ndarray) -> Any:
 
 
 def stack_observations(
-    observations: Sequence[Any],
+    observations: Sequence[Observation],
     stack: Callable[[Sequence[Any], FieldPath], Any] | None = None,
     path: FieldPath = (),
-) -> Any:
+) -> Batch:
     """The default `collate`: numbers and arrays go to `stack`, and other values are listed."""
     first = observations[0]
     if is_text(list(observations)):
@@ -129,7 +137,7 @@ def field_name(path: FieldPath) -> str:
     return "observation" + "".join(f"[{key!r}]" for key in path)
 
 
-def is_numeric_field(value: Any) -> bool:
+def is_numeric_field(value: object) -> bool:
     """Whether `value` becomes one array, rather than being a record or a string."""
     return _is_array_like(value) or _is_numbers(value)
 
@@ -149,12 +157,12 @@ def _items(values: list[Any]) -> Iterator[Any]:
             yield value
 
 
-def _is_array_like(value: Any) -> bool:
+def _is_array_like(value: object) -> bool:
     has_array = hasattr(value, "__array__") or hasattr(value, "__array_interface__")
     return has_array and not isinstance(value, str | bytes)
 
 
-def _is_numbers(value: Any) -> bool:
+def _is_numbers(value: object) -> bool:
     """A number, or a list of them nested evenly; `[image, label]` is a record instead."""
     if not isinstance(value, list):
         return isinstance(value, Number | np.bool_)
@@ -189,7 +197,7 @@ def as_arrays(values: Sequence[Any]) -> list[np.ndarray]:
     return [_in_jax_dtype(array) if array.dtype == np.uint64 else array for array in arrays]
 
 
-def with_default_floats(stacked: np.ndarray, first: Any) -> np.ndarray:
+def with_default_floats(stacked: np.ndarray, first: object) -> np.ndarray:
     """Python floats have no width of their own, so they take the default one."""
     if _is_array_like(first) or stacked.dtype != np.float64 or jax.enable_x64.value:
         return stacked

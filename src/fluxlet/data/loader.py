@@ -4,7 +4,6 @@ import copy
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import asdict
-from typing import Any
 
 import numpy as np
 
@@ -12,11 +11,12 @@ from fluxlet._checks import checked_count
 from fluxlet.data.array_pass import ArrayPass
 from fluxlet.data.assembly import Assembly, Part, Select
 from fluxlet.data.buckets import Buckets
+from fluxlet.data.collate import Batch, Collate, Observation
 from fluxlet.data.padding import Padding, pad
 from fluxlet.data.position import Position
 from fluxlet.data.prefetch import map_ahead
 from fluxlet.data.randomness import permutation, resolve_seed
-from fluxlet.data.sources import Source, as_source
+from fluxlet.data.sources import Data, Source, as_source
 from fluxlet.data.stream_passes import StreamPasses
 from fluxlet.data.streams import Batching, StreamDataset, as_stream
 from fluxlet.placement.conversion import BatchSource
@@ -27,7 +27,7 @@ _WORTH_A_THREAD = 1 << 20
 LoaderState = dict[str, int]
 
 
-_Position = Position  # Pickles name it so.
+_Position = Position  # Pickles from the first release look for it here, by this name.
 
 
 class DataLoader(BatchSource):
@@ -66,13 +66,13 @@ class DataLoader(BatchSource):
 
     def __init__(
         self,
-        data: Any,
+        data: Data,
         batch_size: int = 1,
         *,
         shuffle: bool = False,
         partial: bool = True,
-        collate: Callable[[list[Any]], Any] | None = None,
-        bucket_by: Callable[[Any], float] | None = None,
+        collate: Collate | None = None,
+        bucket_by: Callable[[Observation], float] | None = None,
         buffer_size: int = 1000,
         workers: int = 0,
         prefetch: int = 2,
@@ -94,7 +94,7 @@ class DataLoader(BatchSource):
         else:
             self._stream = StreamPasses(is_iterator=isinstance(stream.origin, Iterator))
         self._position = Position(resolve_seed(seed))
-        self._moves: tuple[Callable[[Any], Any], ...] = ()
+        self._moves: tuple[Callable[[Batch], Batch], ...] = ()
 
     @property
     def num_observations(self) -> int:
@@ -114,7 +114,7 @@ class DataLoader(BatchSource):
         held = "stream" if self._stream else f"{self.num_observations:,} observations"
         return f"DataLoader(<{held}>, batch_size={self.batch_size}{options})"
 
-    def __iter__(self) -> Generator[Any, None, None]:
+    def __iter__(self) -> Generator[Batch, None, None]:
         if reads_only_arrays(self):
             yield from array_pass(self)
             return
@@ -176,7 +176,7 @@ class DataLoader(BatchSource):
         # In place, because the loaders that move our batches to a device share it.
         vars(self._position).update(numbers, resuming=numbers["epoch"] < numbers["epochs_begun"])
 
-    def _with_move(self, move: Callable[[Any], Any]) -> "DataLoader":
+    def _with_move(self, move: Callable[[Batch], Batch]) -> "DataLoader":
         """A loader that applies `move` to each batch.
 
         It shares our position, so that making one for each epoch does not repeat a shuffle.

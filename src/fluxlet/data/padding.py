@@ -1,6 +1,6 @@
 """Batching sequences of unequal lengths."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from numbers import Real
@@ -10,7 +10,10 @@ import numpy as np
 
 from fluxlet._checks import checked_count
 from fluxlet.data.collate import (
+    Batch,
+    Collate,
     FieldPath,
+    Observation,
     as_arrays,
     field_name,
     fields,
@@ -28,7 +31,7 @@ _SHORTEST = 8
 SAMPLE_SIZE = 32
 
 
-def pad(value: Fill = 0, *, multiple: int | None = None) -> Callable[[list[Any]], Any]:
+def pad(value: Fill = 0, *, multiple: int | None = None) -> Collate:
     """A `collate` that pads each ragged field at the end, to one of a few lengths.
 
     An axis of a field is ragged if its length differs within the batch, or within a fixed sample
@@ -64,7 +67,7 @@ class Padding:
     multiple: int | None
     sample: Mapping[FieldPath, list[_Form]] = field(default_factory=dict, repr=False)
 
-    def __call__(self, observations: list[Any]) -> Any:
+    def __call__(self, observations: list[Observation]) -> Batch:
         fills = _fills(self.value, observations[0], ())
         return stack_observations(observations, partial(self._stack, fills))
 
@@ -125,7 +128,7 @@ def _ragged_axes(shapes: set[tuple[int, ...]], path: FieldPath) -> list[bool]:
     return [len(set(lengths)) > 1 for lengths in zip(*shapes, strict=True)]
 
 
-def _fills(value: Any, observation: Any, path: FieldPath) -> dict[FieldPath, float]:
+def _fills(value: Any, observation: Observation, path: FieldPath) -> dict[FieldPath, float]:
     """The numbers in `value`, by the path of the field that each is for."""
     if (parts := fields(value)) is None:
         return {path: value}

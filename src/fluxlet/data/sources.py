@@ -4,7 +4,7 @@ import mmap
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,8 @@ import numpy as np
 
 from fluxlet.core.arrays import is_numeric
 from fluxlet.data.collate import (
+    Batch,
+    Observation,
     fields,
     from_torch,
     is_torch_tensor,
@@ -19,6 +21,9 @@ from fluxlet.data.collate import (
     with_fields,
 )
 from fluxlet.data.frames import frame_as_array
+
+Data: TypeAlias = Any
+"""An array, a tuple or dict of them, anything with `__len__` and `__getitem__`, or a stream."""
 
 
 class Source(ABC):
@@ -34,10 +39,10 @@ class Source(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def observations(self, indices: np.ndarray) -> list[Any]:
+    def observations(self, indices: np.ndarray) -> list[Observation]:
         """The observations at `indices`, each by itself."""
 
-    def batch(self, indices: np.ndarray) -> Any:
+    def batch(self, indices: np.ndarray) -> Batch:
         """The observations at `indices`, stacked in arrays that share no memory with the data."""
         return stack_observations(self.observations(indices))
 
@@ -62,10 +67,10 @@ class Rows(Source):
     def __len__(self) -> int:
         return len(self.array)
 
-    def observations(self, indices: np.ndarray) -> list[Any]:
+    def observations(self, indices: np.ndarray) -> list[Observation]:
         return list(self.batch(indices))
 
-    def batch(self, indices: np.ndarray) -> Any:
+    def batch(self, indices: np.ndarray) -> Batch:
         if not isinstance(self.array, np.ndarray):
             return jnp.take(self.array, indices, axis=0)
         array = np.asarray(self.array)
@@ -77,13 +82,13 @@ class Rows(Source):
 class Items(Source):
     """Anything with `__len__` and `__getitem__`."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Data) -> None:
         self.dataset = dataset
 
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def observations(self, indices: np.ndarray) -> list[Any]:
+    def observations(self, indices: np.ndarray) -> list[Observation]:
         # PyTorch's hook for reading many at once, which Hugging Face data sets implement.
         if read_many := getattr(type(self.dataset), "__getitems__", None):
             return list(read_many(self.dataset, indices.tolist()))
@@ -93,7 +98,7 @@ class Items(Source):
 class Columns(Source):
     """A tuple or dict of equally long sources."""
 
-    def __init__(self, record: Any, where: str) -> None:
+    def __init__(self, record: Data, where: str) -> None:
         self.record = record
         self.columns = {
             key: as_source(column, f"{where}[{key!r}]")
@@ -115,11 +120,11 @@ class Columns(Source):
     def __len__(self) -> int:
         return self.length
 
-    def observations(self, indices: np.ndarray) -> list[Any]:
+    def observations(self, indices: np.ndarray) -> list[Observation]:
         rows = zip(*(column.observations(indices) for column in self.columns.values()), strict=True)
         return [with_fields(self.record, dict(zip(self.columns, row, strict=True))) for row in rows]
 
-    def batch(self, indices: np.ndarray) -> Any:
+    def batch(self, indices: np.ndarray) -> Batch:
         if type(self.record) is tuple:  # The usual case, which runs at every step.
             return tuple([column.batch(indices) for column in self.columns.values()])
         batches = {key: column.batch(indices) for key, column in self.columns.items()}
@@ -136,14 +141,14 @@ class Subset(Source):
     def __len__(self) -> int:
         return len(self.indices)
 
-    def observations(self, indices: np.ndarray) -> list[Any]:
+    def observations(self, indices: np.ndarray) -> list[Observation]:
         return self.source.observations(self.indices[indices])
 
-    def batch(self, indices: np.ndarray) -> Any:
+    def batch(self, indices: np.ndarray) -> Batch:
         return self.source.batch(self.indices[indices])
 
 
-def as_source(data: Any, where: str = "data") -> Source:
+def as_source(data: Data, where: str = "data") -> Source:
     """The source that reads `data`; `where` names it in errors."""
     if isinstance(data, Source):
         return data
@@ -157,7 +162,8 @@ def as_source(data: Any, where: str = "data") -> Source:
         if data.ndim == 0:
             raise ValueError(f"{where} is a scalar, but needs a first axis of observations.")
         return Items(data) if data.dtype == object else Rows(data)
-    if isinstance(data, str | bytes) or not all(hasattr(data, name) for name in _SEQUENCE):
+    is_indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__")
+    if isinstance(data, str | bytes) or not is_indexed:
         raise TypeError(
             f"{where} must be an array, a tuple or dict of arrays, or have __len__ and "
             f"__getitem__; got {type(data).__name__}. A stream can only be the whole of a "
@@ -165,9 +171,6 @@ def as_source(data: Any, where: str = "data") -> Source:
             "give it to Trainer.fit."
         )
     return Items(data)
-
-
-_SEQUENCE = ("__len__", "__getitem__")
 
 
 def _is_memory_mapped(array: Any) -> bool:

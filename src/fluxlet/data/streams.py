@@ -11,12 +11,17 @@ from typing import Any
 import numpy as np
 
 from fluxlet.data.buckets import Buckets
-from fluxlet.data.collate import fields, from_torch, is_numeric_field, is_torch_tensor
+from fluxlet.data.collate import (
+    Collate,
+    Observation,
+    fields,
+    from_torch,
+    is_numeric_field,
+    is_torch_tensor,
+)
 from fluxlet.data.padding import SAMPLE_SIZE, Padding
 from fluxlet.data.randomness import buffer_rng
-from fluxlet.data.sources import Items, Source, Subset
-
-Collate = Callable[[list[Any]], Any]
+from fluxlet.data.sources import Data, Items, Source, Subset
 
 
 @dataclass(frozen=True)
@@ -27,19 +32,19 @@ class StreamDataset:
     to others, or that a resumed run passes over.
     """
 
-    origin: Any
+    origin: Data
     maps: tuple[Callable[[Source], Source], ...] = ()
 
-    def unmapped(self) -> Iterator[Any]:
+    def unmapped(self) -> Iterator[Observation]:
         return iter(self.origin() if inspect.isgeneratorfunction(self.origin) else self.origin)
 
-    def mapped(self, observations: list[Any]) -> Source:
+    def mapped(self, observations: list[Observation]) -> Source:
         source: Source = Items(observations)
         for wrap in self.maps:
             source = wrap(source)
         return source
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Observation]:
         return (self.mapped([observation])[0] for observation in self.unmapped())
 
     def __len__(self) -> int:
@@ -52,7 +57,7 @@ class StreamDataset:
             tell(epoch)
 
 
-def as_stream(data: Any) -> StreamDataset | None:
+def as_stream(data: Data) -> StreamDataset | None:
     """`data` as a stream; `None` if it can be read in any order, or is no data at all."""
     if isinstance(data, StreamDataset):
         return data
@@ -79,7 +84,7 @@ class Batching:
     partial: bool
     shuffle: bool
     buffer_size: int
-    size_of: Callable[[Any], float] | None
+    size_of: Callable[[Observation], float] | None
     collate: Collate | None
     seed: int
     epoch: int
@@ -98,7 +103,7 @@ class Batching:
         for pool in _chunks(observations, pool_size):
             yield from filter(self._is_kept, self._bucketed(pool, Buckets(self.size_of), random))
 
-    def _opened(self) -> Iterator[Any]:
+    def _opened(self) -> Iterator[Observation]:
         """The observations, after a look at the first few."""
         observations = self.stream.unmapped()
         head = list(islice(observations, 1))
@@ -118,7 +123,7 @@ class Batching:
         return chain(head, observations)
 
     def _bucketed(
-        self, pool: list[Any], buckets: Buckets, random: np.random.Generator
+        self, pool: list[Observation], buckets: Buckets, random: np.random.Generator
     ) -> Iterator[Source]:
         source = Items(self.stream.mapped(pool).observations(np.arange(len(pool))))
         if self.shuffle:
@@ -135,7 +140,9 @@ class Batching:
         return len(batch) >= self._least_size()
 
 
-def _shuffled(items: Iterator[Any], size: int, random: np.random.Generator) -> Iterator[Any]:
+def _shuffled(
+    items: Iterator[Observation], size: int, random: np.random.Generator
+) -> Iterator[Observation]:
     """Each new item takes the place of a random one of `size`, which is given out."""
     buffer = list(islice(items, size))
     # Many at once, since a call of the generator takes microseconds.
@@ -146,7 +153,7 @@ def _shuffled(items: Iterator[Any], size: int, random: np.random.Generator) -> I
     yield from (buffer[place] for place in random.permutation(len(buffer)))
 
 
-def _chunks(items: Iterator[Any], size: int) -> Iterator[list[Any]]:
+def _chunks(items: Iterator[Observation], size: int) -> Iterator[list[Observation]]:
     while chunk := list(islice(items, size)):
         yield chunk
 

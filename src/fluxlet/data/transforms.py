@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from fluxlet._checks import checked_count
-from fluxlet.data.collate import map_fields
+from fluxlet.data.collate import Batch, Observation, map_fields
 from fluxlet.data.randomness import permutation, resolve_seed
-from fluxlet.data.sources import Rows, Source, Subset, as_source
+from fluxlet.data.sources import Data, Rows, Source, Subset, as_source
 from fluxlet.data.streams import StreamDataset, as_stream
 
 
@@ -24,21 +24,21 @@ class _Mapped(Source):
     def __len__(self) -> int:
         return len(self.source)
 
-    def observations(self, indices: np.ndarray) -> list[Any]:
+    def observations(self, indices: np.ndarray) -> list[Observation]:
         return [self.f(observation) for observation in self.source.observations(indices)]
 
 
 class _MappedBatches(_Mapped):
     """A function of each batch of another source."""
 
-    def observations(self, indices: np.ndarray) -> list[Any]:
+    def observations(self, indices: np.ndarray) -> list[Observation]:
         return as_source(self.batch(indices)).observations(np.arange(len(indices)))
 
-    def batch(self, indices: np.ndarray) -> Any:
+    def batch(self, indices: np.ndarray) -> Batch:
         return self.f(self.source.batch(indices))
 
 
-def map_obs(f: Callable[[Any], Any], data: Any, *, batched: bool = False) -> Any:
+def map_obs(f: Callable[[Any], Any], data: Data, *, batched: bool = False) -> Data:
     """A data set whose observations are `f` of those of `data`, computed when they are read.
 
     An observation of a tuple of arrays is one tuple. With `batched`, `f` takes and returns a
@@ -60,12 +60,12 @@ def map_obs(f: Callable[[Any], Any], data: Any, *, batched: bool = False) -> Any
 
 
 def split_obs(
-    data: Any,
+    data: Data,
     at: float | Sequence[float] = 0.8,
     *,
     shuffle: bool = False,
     seed: int | None = None,
-) -> tuple[Any, ...]:
+) -> tuple[Data, ...]:
     """Split `data` into parts that have its structure and share no observation.
 
     `at` is the size of the first part, or of each part but the last, as a fraction (a float) or
@@ -94,8 +94,8 @@ def split_obs(
 
 
 def kfolds(
-    data: Any, k: int = 5, *, shuffle: bool = False, seed: int | None = None
-) -> Iterator[tuple[Any, Any]]:
+    data: Data, k: int = 5, *, shuffle: bool = False, seed: int | None = None
+) -> Iterator[tuple[Data, Data]]:
     """`k` pairs `(train, validation)`, in which each observation is held out exactly once.
 
     ```pycon
@@ -125,7 +125,7 @@ def _as_count(size: Any, length: int) -> float:
     return float(size) * length
 
 
-def _take(data: Any, rows: slice | np.ndarray) -> Any:
+def _take(data: Data, rows: slice | np.ndarray) -> Data:
     if isinstance(data, tuple | Mapping):
         return map_fields(lambda column: _take(column, rows), data)
     source = as_source(data)

@@ -2,11 +2,10 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 
-from fluxlet.data.collate import stack_observations
+from fluxlet.data.collate import Batch, Observation, stack_observations
 from fluxlet.data.images.listing import images_in, labelled_images
 from fluxlet.data.images.pipeline import Function, Pipeline
 from fluxlet.data.images.pixels import read
@@ -25,10 +24,10 @@ class ImageFiles(Source):
     def __repr__(self) -> str:
         return f"<{len(self):,} images>"
 
-    def observations(self, indices: np.ndarray) -> list[Any]:
+    def observations(self, indices: np.ndarray) -> list[Observation]:
         return [self._image(index) for index in indices]
 
-    def batch(self, indices: np.ndarray) -> Any:
+    def batch(self, indices: np.ndarray) -> Batch:
         first = self._image(indices[0])
         if not isinstance(first, np.ndarray):
             return stack_observations([first, *map(self._image, indices[1:])])
@@ -45,7 +44,7 @@ class ImageFiles(Source):
             np.copyto(images[row, ...], image)
         return images
 
-    def _image(self, index: int) -> Any:
+    def _image(self, index: int) -> Observation:
         picture = read(self.paths[index])
         try:
             return self._pipeline(picture)
@@ -65,10 +64,10 @@ class ImageFolder(ImageFiles):
     def __repr__(self) -> str:
         return f"<{len(self):,} images in {len(self.classes):,} classes>"
 
-    def observations(self, indices: np.ndarray) -> list[Any]:
+    def observations(self, indices: np.ndarray) -> list[Observation]:
         return list(zip(super().observations(indices), self.labels[indices].tolist(), strict=True))
 
-    def batch(self, indices: np.ndarray) -> Any:
+    def batch(self, indices: np.ndarray) -> Batch:
         return super().batch(indices), self.labels[indices]
 
 
@@ -111,5 +110,5 @@ def image_files(
 
 
 def _full_path(path: str | os.PathLike) -> str:
-    """One that stays right if the working directory changes."""
+    """Absolute, so that it stays right if the working directory changes."""
     return os.path.abspath(os.path.expanduser(path))

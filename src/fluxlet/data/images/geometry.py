@@ -16,7 +16,7 @@ from fluxlet.data.images.pipeline import Function, Transform
 from fluxlet.data.images.pixels import FILTERS, Picture, Size, pillow, resized_size, size_of
 from fluxlet.data.randomness import batch_rng
 
-_TRIES = 10  # At a random box that fits, as in torchvision.
+_TRIES = 10  # To draw a box that fits, as in torchvision.
 
 
 def resize(size: int | Size, *, interpolation: str = "bilinear") -> Function:
@@ -86,7 +86,7 @@ def _resized(picture: Picture, size: Size | int, interpolation: str) -> Picture:
 
 
 def _cropped(picture: Picture, top: int, left: int, height: int, width: int) -> Picture:
-    """Black, beyond the edges."""
+    """The part in this box, which is black where it crosses an edge."""
     if not isinstance(picture, np.ndarray):
         return picture.crop((left, top, left + width, top + height))
     inside = picture[max(top, 0) : max(top + height, 0), max(left, 0) : max(left + width, 0)]

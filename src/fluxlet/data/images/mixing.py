@@ -3,11 +3,11 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from fluxlet._checks import checked_count
+from fluxlet.data.collate import Batch
 from fluxlet.data.images.options import checked_number
 from fluxlet.data.images.pipeline import Function
 from fluxlet.data.randomness import batch_rng
@@ -50,7 +50,7 @@ class _Mixer:
     classes: int
     alpha: float
 
-    def __call__(self, batch: Any) -> tuple[np.ndarray, np.ndarray]:
+    def __call__(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
         if not isinstance(batch, tuple | list) or len(batch) != 2 or np.ndim(batch[0]) != 4:
             raise TypeError(
                 f"{self.name} takes a batch (images, labels), with images (N, H, W, channels). "

@@ -18,7 +18,7 @@ _SEEDING = threading.RLock()
 
 
 class Transform:
-    """One of our own, `apply(picture, **options)`, which spares the next a conversion."""
+    """A transform of ours, `apply(picture, **options)`. In a row they pass on Pillow's images."""
 
     def __init__(self, name: str, apply: Callable[..., Picture], **options: Any) -> None:
         self.name, self.apply, self.options = name, apply, options
@@ -80,7 +80,7 @@ def _call_plain(step: Function, image: Any) -> Any:
 
 
 def _call_torchvision(step: Function, image: Any) -> Any:
-    """It would pass over an array in silence, so it gets what its own data sets give."""
+    """Gives `step` a Pillow image or a tensor, since it would return a NumPy array unchanged."""
     import torch
 
     image = image if is_pillow(image) or is_torch_tensor(image) else as_pillow(image)
@@ -95,7 +95,7 @@ def _call_torchvision(step: Function, image: Any) -> Any:
 
 
 def _call_albumentations(step: Any, image: Any) -> Any:
-    """Its `Normalize` takes any pixels to end at 255, so it gets bytes."""
+    """Gives `step` bytes, since its `Normalize` assumes that white is 255 even in floats."""
     pixels, seed = np.array(image if is_pillow(image) else as_pillow(_finished(image))), _new_seed()
     with _SEEDING:
         if hasattr(step, "set_random_seed"):  # Older versions have none.
@@ -108,7 +108,7 @@ def _new_seed() -> int:
 
 
 def _channels_last(image: Any) -> Any:
-    """A tensor has them first, unless its shape says otherwise."""
+    """A PyTorch tensor is taken to have its channels first, unless its shape says otherwise."""
     if not is_torch_tensor(image):
         return image
     array = from_torch(image)

@@ -41,7 +41,7 @@ def pillow() -> ModuleType:
     return Image
 
 
-def is_pillow(value: Any) -> bool:
+def is_pillow(value: object) -> bool:
     return not isinstance(value, np.ndarray) and isinstance(value, pillow().Image)
 
 
@@ -121,7 +121,7 @@ def resized_size(picture: Picture, size: Size | int) -> Size:
 
 def _upright(image: "Image") -> "Image":
     """Not `ImageOps.exif_transpose`, which fails on any odd tag that it cannot write back."""
-    image.load()  # Which turns a TIFF file.
+    image.load()  # This turns a TIFF file upright, and drops its tag.
     try:
         turn = _TURNS.get(image.getexif().get(_ORIENTATION, 1))
     except (SyntaxError, ValueError, struct.error):  # Viewers too show such a file as it is stored.
@@ -151,7 +151,7 @@ def _deep_grey(image: "Image") -> np.ndarray | None:
 
 
 def _shades(array: np.ndarray) -> np.ndarray:
-    """From 0 to 1."""
+    """The pixels as float32 from 0 to 1."""
     shades = array.astype(np.float32) / (255 if array.dtype.kind in "iu" else 1)
     slack = 0.5 / 255  # For floats that were rounded on their way here.
     if not (shades.min() > -slack and shades.max() < 1 + slack):
