@@ -4,10 +4,10 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 from fluxlet import ops
-from fluxlet.models.hub import Settings
+from fluxlet.models.hub import PREPROCESSOR, PROCESSOR, Files, Settings
 from fluxlet.ops.activations import Activation
 
 Choice = TypeVar("Choice")
@@ -44,6 +44,11 @@ class Config:
     ) -> None:
         self.settings, self.path = settings, path
         self.shapes, self.dropout = shapes or {}, dropout
+
+    @classmethod
+    def read(cls, files: Files, name: str) -> Self:
+        """The settings in the file `name`; none if the model has no such file."""
+        return cls(files.settings(name), files.folder / name)
 
     def refuse(self, key: str, expected: str) -> NoReturn:
         found = f"{key}={self.settings[key]!r}" if key in self.settings else f"no {key}"
@@ -153,3 +158,10 @@ class Config:
         if not isinstance(self.settings.get(key), dict | None):
             self.refuse(key, f"a JSON object as {key}")
         return Config(dict(self.settings.get(key) or {}), f"{key} in {self.path}", self.shapes)
+
+
+def processor_config(files: Files, part: str) -> Config | None:
+    """How inputs are prepared: by that `part` of a joint processor, or by a file of its own."""
+    if isinstance(nested := files.settings(PROCESSOR).get(part), dict):
+        return Config(nested, files.folder / PROCESSOR)
+    return Config.read(files, PREPROCESSOR) if PREPROCESSOR in files.contents else None

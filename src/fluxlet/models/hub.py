@@ -16,14 +16,15 @@ Settings: TypeAlias = dict[str, Any]
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 GENERATION = "generation_config.json"
+PREPROCESSOR, PROCESSOR = "preprocessor_config.json", "processor_config.json"
 COMPANIONS = (
     "added_tokens.json",
     "chat_template.jinja",
     GENERATION,
     "merges.txt",
     "normalizer.json",
-    "preprocessor_config.json",
-    "processor_config.json",
+    PREPROCESSOR,
+    PROCESSOR,
     "sentencepiece.bpe.model",
     "special_tokens_map.json",
     "spiece.model",

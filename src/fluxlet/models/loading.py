@@ -68,6 +68,7 @@ def load_as(
     precision = _checked_precision(dtype)
     classes = None if classes is None else _checked_classes(classes)
     dropout = None if dropout is None else float(checked_probability(dropout, "dropout"))
+    # A model that cannot be built is refused before its weights are fetched.
     _architecture(hub.Files.read(hub.located(name, revision)), family)
     files = hub.Files.read(hub.located(name, revision, weights=True))
     architecture = _architecture(files, family)
@@ -98,16 +99,16 @@ def outlined(
 
 
 def _architecture(files: hub.Files, family: type[Pretrained]) -> type[Pretrained]:
-    settings = files.settings(hub.CONFIG)
+    config = Config.read(files, hub.CONFIG)
     # timm's files have an architecture and no type.
-    kind = settings.get("model_type", settings.get("architecture"))
+    kind = config.settings.get("model_type", config.settings.get("architecture"))
     known = sorted(name for name, cls in ARCHITECTURES.items() if issubclass(cls, family))
     if kind not in known:
         raise ValueError(
             f"Expected a model of the type {' or '.join(map(repr, known))}; "
-            f"{files.folder / hub.CONFIG} has {kind!r}."
+            f"{config.path} has {kind!r}."
         )
-    ARCHITECTURES[kind]._review(Config(settings, files.folder / hub.CONFIG))
+    ARCHITECTURES[kind]._review(config)
     return ARCHITECTURES[kind]
 
 

@@ -71,7 +71,7 @@ class Pretrained(Module):
     """Layers besides the head that `classes=` makes afresh if the file lacks them."""
 
     _head_path: str = "head"
-    """The attribute that holds the head, or None if the model has none."""
+    """The name of the attribute that holds the head, or holds None if the model has none."""
     _head_kind: HeadKind = None
     labels: tuple[str, ...] | None = None
     _new_paths: tuple[str, ...] = ()

@@ -46,11 +46,8 @@ class Slot(NamedTuple):
     def stored_shape(self) -> tuple[int, ...]:
         *leading, last = self.handle.shape or (1,)
         shape = (*leading, last * self.place.parts) if self.handle.shape else ()
-        return (
-            tuple(np.take(shape, np.argsort(self.place.axes)).tolist())
-            if self.place.axes
-            else shape
-        )
+        axes = self.place.axes
+        return tuple(shape[axis] for axis in np.argsort(axes)) if axes else shape
 
     def read(self, stored: Stored) -> np.ndarray:
         return self.part_of(stored.file.read(stored.name))
@@ -128,7 +125,7 @@ def type_for(handle: Handle, dtype: np.dtype) -> np.dtype:
 
 
 def put(handle: Handle, host: np.ndarray) -> None:
-    """Gives `handle` the array `host`, whatever its dtype, and perhaps its very memory."""
+    """Gives `handle` the array `host`, in that dtype. It may take over the array's memory."""
     # Transfers that queued up would each hold their host array.
     frames.write({handle: from_host(host, host.dtype, copy=None).block_until_ready()}, lent=False)
 

@@ -60,7 +60,7 @@ class EMA:
         ]
         if not self._pairs:
             raise ValueError(f"the {type(model).__name__} has no Param to average")
-        self._sums: dict[Handle, Buffer] = {}
+        self._sums: dict[Any, Buffer] = {}
         self._begin()
 
     @property
@@ -109,7 +109,7 @@ class EMA:
         self._mirror(wide)
 
     @staticmethod
-    def _mirror(sums: dict[Handle, Buffer]) -> None:
+    def _mirror(sums: dict[Any, Buffer]) -> None:
         for average, precise in sums.items():
             mirror(average, precise)
 

@@ -1,13 +1,14 @@
 """BERT and its cousins: encoders with a table of positions, which normalise after each sum."""
 
 from collections.abc import Collection
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from fluxlet import nn, ops
 from fluxlet.core import Module, as_array
+from fluxlet.core.types import ArrayLike
 from fluxlet.models.config import Config
 from fluxlet.models.pretrained import Head, HeadKind, blank, blank_embedding
 from fluxlet.models.text.padding import at_first_token, checked_batch, over_keys, positions_of
@@ -176,13 +177,15 @@ class Bert(TextModel):
     def _positions_of(self, ids: jax.Array, mask: jax.Array | None) -> jax.Array:
         return positions_of(ids, mask)
 
-    def features(self, ids: Any, mask: Any = None, types: Any = None) -> jax.Array:
+    def features(
+        self, ids: ArrayLike, mask: ArrayLike | None = None, types: ArrayLike | None = None
+    ) -> jax.Array:
         """What the head sees, `(N, T, size)`."""
         ids, mask = checked_batch(ids, mask, self._longest)
         return self._through(self.layers, ids, mask, types)
 
     def _through(
-        self, layers: list[Block], ids: jax.Array, mask: jax.Array | None, types: Any
+        self, layers: list[Block], ids: jax.Array, mask: jax.Array | None, types: ArrayLike | None
     ) -> jax.Array:
         x = self._with_types(self.embed(ids), types) + self.positions(self._positions_of(ids, mask))
         x = self.drop(self.norm(x))
@@ -190,14 +193,16 @@ class Bert(TextModel):
             x = layer(x, mask=over_keys(mask))
         return x
 
-    def _first_state(self, ids: jax.Array, mask: jax.Array | None, types: Any) -> jax.Array:
+    def _first_state(
+        self, ids: jax.Array, mask: jax.Array | None, types: ArrayLike | None
+    ) -> jax.Array:
         """The first token's last state. The last block need not compute the other tokens'."""
-        if type(last := self.layers[-1]) is not Block:  # The user's may want them all.
+        if type(last := self.layers[-1]) is not Block:  # A block of the user's may need them all.
             return at_first_token(self.features(ids, mask, types), mask)
         x = self._through(self.layers[:-1], ids, mask, types)
         return last(at_first_token(x, mask)[:, None], x, mask=over_keys(mask))[:, 0]
 
-    def _with_types(self, x: jax.Array, types: Any) -> jax.Array:
+    def _with_types(self, x: jax.Array, types: ArrayLike | None) -> jax.Array:
         if types is None:
             return x if self.types is None else x + self.types(jnp.zeros((1, 1), jnp.int32))
         if self.types is None:
@@ -206,7 +211,9 @@ class Bert(TextModel):
             raise ValueError(f"Expected types of shape {x.shape[:2]}; got {types.shape}.")
         return x + self.types(types)
 
-    def __call__(self, ids: Any, mask: Any = None, types: Any = None) -> jax.Array:
+    def __call__(
+        self, ids: ArrayLike, mask: ArrayLike | None = None, types: ArrayLike | None = None
+    ) -> jax.Array:
         ids, mask = checked_batch(ids, mask, self._longest)
         if self._head_kind == "sequence":
             x = self._first_state(ids, mask, types)

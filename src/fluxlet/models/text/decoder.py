@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fluxlet import nn
+from fluxlet.core.types import ArrayLike
 from fluxlet.models.config import Config
 from fluxlet.models.pretrained import Head, blank
 from fluxlet.models.text.decoding import Start
@@ -36,12 +37,12 @@ class Decoder(Generative):
     def _attentions(self) -> list[nn.MultiHeadAttention]:
         raise NotImplementedError
 
-    def features(self, ids: Any, mask: Any = None) -> jax.Array:
+    def features(self, ids: ArrayLike, mask: ArrayLike | None = None) -> jax.Array:
         """What the head sees, `(N, T, size)`."""
         ids, mask = checked_batch(ids, mask, self._longest)
         return self._hidden(ids, over_keys(mask), positions_of(ids, mask), None)
 
-    def __call__(self, ids: Any, mask: Any = None) -> jax.Array:
+    def __call__(self, ids: ArrayLike, mask: ArrayLike | None = None) -> jax.Array:
         ids, mask = checked_batch(ids, mask, self._longest)
         x = self.features(ids) if mask is None else self.features(ids, mask=mask)
         head = getattr(self, self._head_path)

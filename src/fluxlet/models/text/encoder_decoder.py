@@ -9,6 +9,7 @@ import numpy as np
 
 from fluxlet import nn
 from fluxlet.core import Jit, Module, as_array
+from fluxlet.core.types import ArrayLike
 from fluxlet.models.text.decoding import Start
 from fluxlet.models.text.generation_settings import Generative
 from fluxlet.models.text.padding import checked_batch, checked_mask, over_keys, positions_of
@@ -62,7 +63,7 @@ class EncoderDecoder(Generative):
     decoder: Any
     head: Any
 
-    def _encoded(self, inputs: Any, mask: Any) -> jax.Array:
+    def _encoded(self, inputs: ArrayLike, mask: ArrayLike | None) -> jax.Array:
         raise NotImplementedError
 
     def _decoded(
@@ -71,7 +72,9 @@ class EncoderDecoder(Generative):
         """What the head sees. `mask` is self-attention's, over the caches' slots."""
         raise NotImplementedError
 
-    def features(self, inputs: Any, decoder_ids: Any, mask: Any = None) -> jax.Array:
+    def features(
+        self, inputs: ArrayLike, decoder_ids: ArrayLike, mask: ArrayLike | None = None
+    ) -> jax.Array:
         """What the head sees, `(N, T, size)`. `mask` marks the real inputs."""
         ids, _ = checked_batch(decoder_ids, None, getattr(self, "context", None))
         encoded, depth = self._encoded(inputs, mask), len(self.decoder.layers)
@@ -81,7 +84,9 @@ class EncoderDecoder(Generative):
         caches = Caches([None] * depth, [Memory(encoded, None, over_keys(mask))] * depth)
         return self._decoded(ids, caches, None, positions_of(ids, None))
 
-    def __call__(self, inputs: Any, decoder_ids: Any, mask: Any = None) -> jax.Array:
+    def __call__(
+        self, inputs: ArrayLike, decoder_ids: ArrayLike, mask: ArrayLike | None = None
+    ) -> jax.Array:
         x = self.features(inputs, decoder_ids, mask)
         return x if self.head is None else self.head(x)
 

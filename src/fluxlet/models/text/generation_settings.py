@@ -120,17 +120,16 @@ def fixed_rules(
     """All the rules but for the temperature, `top_k` and `top_p`."""
     if repetition_penalty is None:
         repetition_penalty = _number(config, "repetition_penalty", 1)
-    if (
-        ends := tokens_in(config, "eos_token_id") if end_tokens is None else _ids(end_tokens)
-    ) is None:
+    ends = _tokens_in(config, "eos_token_id") if end_tokens is None else _ids(end_tokens)
+    if ends is None:
         raise TypeError(f"Expected a list of token ids as end_tokens; got {end_tokens!r}.")
     return Rules(
         min_p=_number(config, "min_p", 0) or None,
         repetition_penalty=repetition_penalty,
         end_tokens=ends,
         min_new_tokens=_count(config, "min_new_tokens"),
-        suppressed=tokens_in(config, "suppress_tokens"),
-        suppressed_first=tokens_in(config, "begin_suppress_tokens"),
+        suppressed=_tokens_in(config, "suppress_tokens"),
+        suppressed_first=_tokens_in(config, "begin_suppress_tokens"),
     )
 
 
@@ -143,7 +142,7 @@ def check_is_implemented(config: Config, *, sampling: bool) -> None:
             )
 
 
-def tokens_in(config: Config, key: str) -> tuple[int, ...]:
+def _tokens_in(config: Config, key: str) -> tuple[int, ...]:
     tokens = _ids(config.settings[key]) if config.has(key) else ()
     if tokens is None:
         config.refuse(key, f"a token id or a list of them as {key}")

@@ -11,6 +11,7 @@ import numpy as np
 
 from fluxlet import nn, ops
 from fluxlet.core import Module
+from fluxlet.core.types import ArrayLike
 from fluxlet.io.atomic_write import FilePath
 from fluxlet.models.config import Config
 from fluxlet.models.hub import CONFIG, Files, Settings
@@ -21,6 +22,7 @@ from fluxlet.models.text.decoder import Caches, Decoder, decoder_head
 from fluxlet.models.text.generation_settings import check_is_implemented, fixed_rules
 from fluxlet.models.text.padding import checked_batch, positions_of
 from fluxlet.models.wrappers import inner
+from fluxlet.ops.activations import Activation
 
 _INIT = nn.init.normal(std=0.02)
 _ALIASES = {
@@ -40,7 +42,7 @@ class Block(Module):
         size: int,
         heads: int,
         hidden: int,
-        activation: Any,
+        activation: Activation,
         *,
         dropout: Sequence[float],
         eps: float,
@@ -56,7 +58,7 @@ class Block(Module):
         self.drop = nn.Dropout(dropout[1])
 
     def __call__(
-        self, x: jax.Array, cache: nn.KVCache | None = None, *, mask: Any = None
+        self, x: jax.Array, cache: nn.KVCache | None = None, *, mask: ArrayLike | None = None
     ) -> jax.Array:
         x += self.drop(self.attn(self.ln_1(x), mask=mask, causal=True, cache=cache))
         return x + self.drop(self.mlp(self.ln_2(x)))
@@ -107,7 +109,7 @@ class GPT2(Decoder):
         depth: int,
         *,
         hidden: int | None = None,
-        activation: Any = ops.gelu_tanh,
+        activation: Activation = ops.gelu_tanh,
         dropout: float | Sequence[float] = 0.1,
         eps: float = 1e-5,
         end_token: int | None = None,
@@ -190,7 +192,9 @@ class GPT2(Decoder):
     def _embedding(self) -> nn.Embedding:
         return self.wte
 
-    def features(self, ids: Any, caches: Any = None, *, mask: Any = None) -> jax.Array:  # type: ignore[override]
+    def features(  # type: ignore[override]
+        self, ids: ArrayLike, caches: Any = None, *, mask: ArrayLike | None = None
+    ) -> jax.Array:
         """What the head sees, `(N, T, size)`. With `caches`, `ids` follow the tokens they hold.
 
         As in the other models, the second argument may also be the mask.
@@ -207,7 +211,7 @@ class GPT2(Decoder):
 
     def generate(
         self,
-        ids: Any,
+        ids: ArrayLike,
         max_new_tokens: int,
         *,
         temperature: float = 0,
@@ -239,7 +243,7 @@ class GPT2(Decoder):
         )
         try:
             check_is_implemented(config, sampling=temperature > 0)
-        except ValueError as error:  # This method has always run for such a model.
+        except ValueError as error:  # Not raised, since released programs run on such models.
             warnings.warn(f"GPT2.generate ignores a setting. {error}", stacklevel=2)
         prompts = _of_one_length(ids)
         replies = generation.replies(self, prompts, operator.index(max_new_tokens), rules)
@@ -264,7 +268,7 @@ def _loaded_end_token(files: Files) -> int | None:
     return _first_end_token(files.settings(CONFIG))
 
 
-def _of_one_length(ids: Any) -> np.ndarray:
+def _of_one_length(ids: ArrayLike) -> np.ndarray:
     generation.check_is_eager(ids)
     if isinstance(ids, str):
         raise TypeError("Expected token ids; got text. Encode it with the model's tokenizer.")

@@ -11,6 +11,7 @@ from fluxlet.models.pretrained import Head, HeadKind, blank, blank_embedding
 from fluxlet.models.text.decoder import Caches, Decoder, decoder_head
 from fluxlet.models.text.rotary import rotary_of
 from fluxlet.models.wrappers import inner
+from fluxlet.ops.activations import Activation
 
 
 def _classes(family: str) -> dict[HeadKind, str]:
@@ -25,7 +26,7 @@ def _classes(family: str) -> dict[HeadKind, str]:
 class GatedNetwork(Module):
     """`down(activation(gate(x)) * up(x))`."""
 
-    def __init__(self, size: int, hidden: int, activation: Any, *, bias: bool) -> None:
+    def __init__(self, size: int, hidden: int, activation: Activation, *, bias: bool) -> None:
         self.gate = nn.Dense(size, hidden, activation, bias=bias, init=blank)
         self.up = nn.Dense(size, hidden, bias=bias, init=blank)
         self.down = nn.Dense(hidden, size, bias=bias, init=blank)

@@ -1,9 +1,8 @@
 """Whisper's view of sound: the logarithm of the power in each band of the mel scale."""
 
-from typing import Any
-
 import numpy as np
 
+from fluxlet.core.types import ArrayLike
 from fluxlet.models.config import Config
 
 _HIGHEST_HZ = 8000
@@ -17,14 +16,12 @@ class LogMel:
 
     def __init__(self, config: Config) -> None:
         config.require(dither=0, padding_value=0, padding_side="right")
-        self.rate, self.seconds = (
-            config.integer("sampling_rate", 16_000),
-            config.integer("chunk_length", 30),
-        )
+        self.rate = config.integer("sampling_rate", 16_000)
+        self.seconds = config.integer("chunk_length", 30)
         self.span, self.hop = config.integer("n_fft", 400), config.integer("hop_length", 160)
         self.mels = config.integer("feature_size", 80)
 
-    def __call__(self, waveform: Any) -> np.ndarray:
+    def __call__(self, waveform: ArrayLike) -> np.ndarray:
         samples = self._checked(waveform)
         whole = np.pad(samples, (0, self.seconds * self.rate - len(samples)))
         centred = np.pad(whole, self.span // 2, "reflect")
@@ -44,7 +41,7 @@ class LogMel:
         hertz = np.linspace(0, self.rate // 2, self.span // 2 + 1)
         return np.stack([np.interp(hertz, c, [0, 2 / (c[2] - c[0]), 0]) for c in corners], 1)
 
-    def _checked(self, waveform: Any) -> np.ndarray:
+    def _checked(self, waveform: ArrayLike) -> np.ndarray:
         samples = np.asarray(waveform)
         if samples.ndim != 1:
             raise ValueError(

@@ -1,15 +1,14 @@
 """Batches of token ids that are padded on either side, and where their real tokens are."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
 from fluxlet.core import as_array
+from fluxlet.core.types import ArrayLike
 
 
 def checked_batch(
-    ids: Any, mask: Any, longest: int | None = None
+    ids: ArrayLike, mask: ArrayLike | None, longest: int | None = None
 ) -> tuple[jax.Array, jax.Array | None]:
     """`ids`, `(N, T)`, and `mask` as booleans. `longest` is the size of a table of positions."""
     if isinstance(ids, str) or (isinstance(ids, list) and ids and isinstance(ids[0], str)):
@@ -26,7 +25,7 @@ def _is_too_long(length: int, longest: int | None) -> bool:
     return bool(longest and not jax.export.is_symbolic_dim(length) and length > longest)
 
 
-def checked_mask(mask: Any, shape: tuple[int, ...]) -> jax.Array:
+def checked_mask(mask: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
     mask = as_array(mask)
     if mask.shape != shape:
         raise ValueError(

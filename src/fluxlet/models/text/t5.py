@@ -11,6 +11,7 @@ import numpy as np
 
 from fluxlet import nn
 from fluxlet.core import Module
+from fluxlet.core.types import ArrayLike
 from fluxlet.models.config import ACTIVATIONS, Config
 from fluxlet.models.hub import Settings
 from fluxlet.models.pretrained import Head, blank, blank_embedding
@@ -80,10 +81,8 @@ class Network(Module):
     """`down(hidden(x))`, or in later models `down(gate(x) * up(x))`."""
 
     def __init__(self, config: Config, size: int, dropout: float) -> None:
-        width, name = (
-            config.size("d_ff", 2048),
-            config.choice("feed_forward_proj", "relu", _NETWORKS),
-        )
+        width = config.size("d_ff", 2048)
+        name = config.choice("feed_forward_proj", "relu", _NETWORKS)
         is_gated = config.settings.get("feed_forward_proj", "").startswith("gated-")
         dense = functools.partial(nn.Dense, bias=False, init=blank)
         first = dense(size, width, config.activation("dense_act_fn", name))
@@ -151,7 +150,7 @@ class _WithEncoder(TextModel):
         self.embed = blank_embedding(config.size("vocab_size", 32_128), size)
         self.encoder = Stack(config, size, depth, decodes=False)
 
-    def _encoded(self, inputs: Any, mask: Any) -> jax.Array:
+    def _encoded(self, inputs: ArrayLike, mask: ArrayLike | None) -> jax.Array:
         ids, mask = checked_batch(inputs, mask)
         return self.encoder(self.embed(ids), over_keys(mask))
 
@@ -170,10 +169,10 @@ class T5Encoder(_WithEncoder):
 
     _heads: ClassVar = {None: "T5EncoderModel"}
 
-    def features(self, ids: Any, mask: Any = None) -> jax.Array:
+    def features(self, ids: ArrayLike, mask: ArrayLike | None = None) -> jax.Array:
         return self._encoded(ids, mask)
 
-    def __call__(self, ids: Any, mask: Any = None) -> jax.Array:
+    def __call__(self, ids: ArrayLike, mask: ArrayLike | None = None) -> jax.Array:
         return self.features(ids, mask)
 
 

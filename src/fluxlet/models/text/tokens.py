@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from fluxlet._checks import checked_count
-from fluxlet.models.hub import Files
+from fluxlet.models.hub import CONFIG, Files
 from fluxlet.models.pretrained import Pretrained
 from fluxlet.models.text import chat
 
@@ -94,7 +94,7 @@ def _encoded(
 
 def _padding(files: Files) -> dict[str, Any]:
     token = files.derived(chat.special_tokens).get("pad_token")
-    pad_id = files.settings("config.json").get("pad_token_id")
+    pad_id = files.settings(CONFIG).get("pad_token_id")
     pad_id = pad_id if token is None else files.derived(_tokenizer).token_to_id(token)
     side = files.settings("tokenizer_config.json").get("padding_side", "right")
     return {"pad_id": max(pad_id or 0, 0), "direction": side}

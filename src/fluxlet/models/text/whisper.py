@@ -9,8 +9,9 @@ import numpy as np
 
 from fluxlet import nn, ops
 from fluxlet.core import Module, as_array, freeze
-from fluxlet.models.config import Config
-from fluxlet.models.hub import CONFIG, Files, Settings
+from fluxlet.core.types import ArrayLike
+from fluxlet.models.config import Config, processor_config
+from fluxlet.models.hub import CONFIG, PREPROCESSOR, Files, Settings
 from fluxlet.models.pretrained import Head, blank, blank_embedding
 from fluxlet.models.text import whisper_prompt
 from fluxlet.models.text.decoder import decoder_head
@@ -19,16 +20,13 @@ from fluxlet.models.text.encoder_decoder import Block, Caches, EncoderDecoder
 from fluxlet.models.text.log_mel import LogMel
 from fluxlet.models.text.sampling import Rules
 
-_PREPROCESSOR, _PROCESSOR = "preprocessor_config.json", "processor_config.json"
 _AUGMENTATIONS = ("apply_spec_augment", "encoder_layerdrop", "decoder_layerdrop")
 
 
 def _blocks(config: Config, side: str, size: int) -> list[Block]:
     heads = config.divisor(f"{side}_attention_heads", 6, size)
-    hidden, activation = (
-        config.size(f"{side}_ffn_dim", 1536),
-        config.activation("activation_function", "gelu"),
-    )
+    hidden = config.size(f"{side}_ffn_dim", 1536)
+    activation = config.activation("activation_function", "gelu")
 
     def attention() -> nn.MultiHeadAttention:
         rate = config.rate("attention_dropout", 0)
@@ -42,10 +40,8 @@ def _blocks(config: Config, side: str, size: int) -> list[Block]:
             drop=nn.Dropout(config.rate("activation_dropout", 0)),
             fc2=nn.Dense(hidden, size, init=blank),
         )
-        cross, norm = (
-            attention() if side == "decoder" else None,
-            functools.partial(nn.LayerNorm, size, eps=1e-5),
-        )
+        cross = attention() if side == "decoder" else None
+        norm = functools.partial(nn.LayerNorm, size, eps=1e-5)
         return Block(attention(), cross, mlp, norm, config.rate("dropout", 0))
 
     return [block() for _ in range(config.depth(f"{side}_layers", 4, f"{side}.layers"))]
@@ -62,7 +58,7 @@ class AudioEncoder(Module):
         self.drop, self.input_shape = nn.Dropout(config.rate("dropout", 0)), (2 * length, mels)
         self.layers, self.norm = _blocks(config, "encoder", size), nn.LayerNorm(size, eps=1e-5)
 
-    def __call__(self, inputs: Any) -> jax.Array:
+    def __call__(self, inputs: ArrayLike) -> jax.Array:
         x = as_array(inputs)
         self._check(x.shape[1:])
         x = self.conv2(self.conv1(x.astype(self.positions.weight.dtype)))
@@ -141,7 +137,7 @@ class Whisper(EncoderDecoder):
         assert self._files
         return self._files.derived(_log_mel)
 
-    def _encoded(self, inputs: Any, mask: Any) -> jax.Array:
+    def _encoded(self, inputs: ArrayLike, mask: ArrayLike | None) -> jax.Array:
         if mask is not None:
             raise ValueError("Whisper takes no mask: it was trained to hear padding as silence.")
         if self.training and self._augmentations:
@@ -189,10 +185,8 @@ class Whisper(EncoderDecoder):
 
 
 def _log_mel(files: Files) -> LogMel:
-    if nested := files.settings(_PROCESSOR).get("feature_extractor"):
-        return LogMel(Config(nested, files.folder / _PROCESSOR))
-    if _PREPROCESSOR not in files.contents:
+    if (config := processor_config(files, "feature_extractor")) is None:
         raise FileNotFoundError(
-            f"{files.folder} has no {_PREPROCESSOR}, which describes its inputs."
+            f"{files.folder} has no {PREPROCESSOR}, which describes its inputs."
         )
-    return LogMel(Config(files.settings(_PREPROCESSOR), files.folder / _PREPROCESSOR))
+    return LogMel(config)

@@ -13,12 +13,10 @@ def opening(config: Config) -> list[int | None]:
         tokens = [token for token in tokens if token is not None]
     else:
         tokens = [*(tokens[:1] or [None]), *(token for token in tokens[1:] if token is not None)]
-    last = (
-        config.integer("no_timestamps_token_id", None)
-        if config.has("no_timestamps_token_id")
-        else None
-    )
-    return tokens if last is None or tokens[-1:] == [last] else [*tokens, last]
+    if not config.has("no_timestamps_token_id"):
+        return tokens
+    last = config.integer("no_timestamps_token_id", None)
+    return tokens if tokens[-1:] == [last] else [*tokens, last]
 
 
 def languages(config: Config) -> dict[str, int]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from fluxlet import nn, ops
 from fluxlet.core import Module
+from fluxlet.core.types import ArrayLike
 from fluxlet.models.config import Config
 from fluxlet.models.pretrained import Head, blank
 from fluxlet.models.vision.images import ImageModel
@@ -88,7 +89,7 @@ class ConvNext(ImageModel):
         self.norm = nn.LayerNorm(before, eps=config.number("layer_norm_eps", 1e-12))
         self.head = head.kind and nn.Dense(before, head.classes, init=blank)
 
-    def features(self, images: Any) -> jax.Array:
+    def features(self, images: ArrayLike) -> jax.Array:
         """What the head sees, `(N, size)`."""
         x = self.patch_norm(self.patches(images))
         for stage in self.stages:

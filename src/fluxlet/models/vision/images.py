@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
+from fluxlet.core.types import ArrayLike
 from fluxlet.data.images.pixels import as_pillow, resized_size
 from fluxlet.models.pretrained import Pretrained
 from fluxlet.models.vision.recipes import Recipe, recipe_of
@@ -22,14 +23,14 @@ class ImageModel(Pretrained):
     _channels: int = 3
     head: Any
 
-    def features(self, images: Any) -> jax.Array:
+    def features(self, images: ArrayLike) -> jax.Array:
         raise NotImplementedError
 
     def _summary(self, x: jax.Array) -> jax.Array:
         """What the head takes of the features."""
         return x
 
-    def __call__(self, images: Any) -> jax.Array:
+    def __call__(self, images: ArrayLike) -> jax.Array:
         x = self.features(images)
         return x if self.head is None else self.head(self._summary(x))
 

@@ -4,10 +4,9 @@ import math
 from typing import NamedTuple
 
 from fluxlet.data.images.pixels import FILTERS, Size
-from fluxlet.models.config import Config
-from fluxlet.models.hub import CONFIG, Files, Settings
+from fluxlet.models.config import Config, processor_config
+from fluxlet.models.hub import CONFIG, PREPROCESSOR, Files, Settings
 
-PROCESSOR = "preprocessor_config.json"
 _LARGEST_SIDE = 8192
 _HALVES = {"image_mean": 0.5, "image_std": 0.5}
 # What each of transformers' processors does unless its file says otherwise.
@@ -44,19 +43,14 @@ class Recipe(NamedTuple):
 
 
 def recipe_of(files: Files) -> Recipe:
-    config = Config(files.settings(CONFIG), files.folder / CONFIG)
+    config = Config.read(files, CONFIG)
     if config.has("pretrained_cfg"):
         return _timms(config.section("pretrained_cfg"))
-    nested = files.settings("processor_config.json").get("image_processor")
-    if not isinstance(nested, dict) and PROCESSOR not in files.contents:
+    if (processor := processor_config(files, "image_processor")) is None:
         raise FileNotFoundError(
-            f"{files.folder} has no {PROCESSOR}, and no pretrained_cfg in its {CONFIG}, to say "
+            f"{files.folder} has no {PREPROCESSOR}, and no pretrained_cfg in its {CONFIG}, to say "
             "how images are prepared. Copy the one of the model that it was trained from."
         )
-    if isinstance(nested, dict):
-        processor = Config(nested, files.folder / "processor_config.json")
-    else:
-        processor = Config(files.settings(PROCESSOR), files.folder / PROCESSOR)
     return _transformers(processor, _kind(processor, config))
 
 

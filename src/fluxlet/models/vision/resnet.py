@@ -6,6 +6,7 @@ import jax
 
 from fluxlet import nn, ops
 from fluxlet.core import Module
+from fluxlet.core.types import ArrayLike
 from fluxlet.io.atomic_write import FilePath
 from fluxlet.models.config import Config
 from fluxlet.models.hub import CONFIG, Settings
@@ -136,12 +137,12 @@ class ResNet(ImageModel):
             changed["label_descriptions"] = None
         return changed
 
-    def features(self, images: Any) -> jax.Array:
+    def features(self, images: ArrayLike) -> jax.Array:
         """What the head sees: `(N, 512)`, or `(N, 2048)` at depth 50."""
         x = self.maxpool(self.bn1(self.conv1(images)))
         return self.global_pool(self.layer4(self.layer3(self.layer2(self.layer1(x)))))
 
-    def __call__(self, images: Any) -> jax.Array:
+    def __call__(self, images: ArrayLike) -> jax.Array:
         return self.fc(self.features(images))
 
 
@@ -188,7 +189,7 @@ class StagedResNet(ImageModel):
         _refuse_dropout(config)
         config.require(hidden_act="relu")
 
-    def features(self, images: Any) -> jax.Array:
+    def features(self, images: ArrayLike) -> jax.Array:
         """What the head sees, `(N, size)`."""
         x = self.maxpool(self.stem_norm(self.stem(images)))
         for stage in self.stages:

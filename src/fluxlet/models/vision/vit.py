@@ -61,14 +61,10 @@ class ViT(ImageModel):
     """The head's inputs, in states."""
 
     def __init__(self, config: Config, head: Head) -> None:
-        size, eps = (
-            config.size("hidden_size", 768),
-            config.number("layer_norm_eps", self._default_eps),
-        )
-        patch, self.image_size = (
-            config.pair("patch_size", self._default_patch),
-            config.pair("image_size", 224),
-        )
+        size = config.size("hidden_size", 768)
+        eps = config.number("layer_norm_eps", self._default_eps)
+        patch = config.pair("patch_size", self._default_patch)
+        self.image_size = config.pair("image_size", 224)
         self._grid = tuple(side // part for side, part in zip(self.image_size, patch, strict=True))
         self._channels = config.size("num_channels", 3)
         self.patches = nn.Conv(patch, self._channels, size, stride=patch, init=blank)

@@ -38,7 +38,7 @@ class Stage:
         self.hyperparameters = Hyperparameters(rule, len(members), self.dtype)
         scheduled = callable(getattr(rule, "lr", None))
         self._first_rule = self.hyperparameters.current_rules()[0] if scheduled else rule
-        # Bound to a copy, or the slots and the stage would be a cycle that only the collector frees.
+        # Bound to a copy, or the stage and its slots would be a cycle, freed only much later.
         init = copy.copy(self)._init
         self.slots = [Slot(param, init, by_shape=self.is_built_in) for param in params]
 
