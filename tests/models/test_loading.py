@@ -195,7 +195,9 @@ def test_only_a_loaded_model_can_be_saved_as_a_folder(tmp_path):
         ("layers.0.mlp.gate", "activation", fl.ops.relu),
         ("norm", "eps", 0.5),
         ("layers.1.attention", "window", 2),
+        ("layers.1.attention", "scale", 1.0),
         ("layers.1.attention.rotary", "base", 5.0),
+        ("layers.1.attention.rotary", "interleaved", True),
     ],
 )
 def test_an_edited_option_that_the_folder_would_lose_is_refused(tmp_path, path, option, value):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from fluxlet.core import modules
+from fluxlet.core import Module, modules
 from fluxlet.io.atomic_write import FilePath, replacing
 from fluxlet.models import hub, weights
 from fluxlet.models.config import Config
@@ -15,7 +15,11 @@ from fluxlet.models.wrappers import unwrapped
 from fluxlet.nn.quantization import dequantized
 
 # The layers' options that change a result and no weight's shape.
-_OPTIONS = ("activation", "eps", "heads", "window", "base", "frequencies", "stride", "padding")
+_OPTIONS = (
+    *("activation", "eps", "heads", "window", "scale"),
+    *("base", "frequencies", "interleaved"),
+    *("stride", "padding", "dilation", "flip", "ceil_mode"),
+)
 
 
 def save(folder: FilePath, model: Pretrained) -> None:
@@ -97,9 +101,9 @@ def _other_options(model: Pretrained, twin: Pretrained) -> list[str]:
 
 
 def _option(layer: object, name: str) -> object:
-    """A function by its name, since a pickle may hold a copy of it."""
+    """A function by its name, since a pickle may hold a copy of it. A layer is compared apart."""
     value = getattr(layer, name, None)
-    return getattr(value, "__name__", value)
+    return None if isinstance(value, Module) else getattr(value, "__name__", value)
 
 
 def _check_no_leftovers(folder: Path, files: hub.Files) -> None:

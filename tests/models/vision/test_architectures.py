@@ -99,6 +99,18 @@ def test_a_setting_that_cannot_be_built_is_refused_by_name(tmp_path, class_name,
         fl.models.load(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("path", "option", "value"),
+    [("stem", "dilation", 2), ("stem", "flip", True), ("maxpool", "ceil_mode", True)],
+)
+def test_an_edited_option_that_the_folder_would_lose_is_refused(tmp_path, path, option, value):
+    save(tmp_path, "ResNetModel")
+    model = fl.models.load(tmp_path)
+    setattr(fl.modules(model)[path], option, value)
+    with pytest.raises(ValueError, match=f"{path}.{option} is "):
+        fl.models.save(tmp_path / "saved", model)
+
+
 def test_a_resnet_refuses_a_rate_of_dropout(tmp_path):
     save(tmp_path, "ResNetModel")
     with pytest.raises(ValueError, match="no dropout"):

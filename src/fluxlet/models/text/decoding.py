@@ -125,7 +125,7 @@ def _feed(
     slots, starts = jnp.arange(capacity)[None], starts[:, None]
     mask = (starts <= slots) & (slots < slot + ids.shape[1])
     positions = jnp.maximum(slot + jnp.arange(ids.shape[1])[None] - starts, 0)
-    with with_ordinary_keys(True):  # Even the padding's keys are made from tokens, so are finite.
+    with with_ordinary_keys(True):  # The padding's keys are made from tokens too.
         logits = model.next_logits(ids, caches, mask, positions)
     if logits.shape[:-1] != (len(ids),):
         raise ValueError(
