@@ -4,7 +4,7 @@ For a public-domain text, install Debian's bible-kjv and run: bible -f mat1:1-re
 """
 
 import argparse
-import codecs
+import json
 import sys
 import unicodedata
 from pathlib import Path
@@ -46,12 +46,9 @@ class GPT(fl.Module):
 
 def read_text(path, encoding):
     """The same text whichever system saved it: one kind of line end, one spelling of accents."""
-    marks = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32"}
-    marks |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
     try:
         raw = path.read_bytes()
-        marked = next((name for mark, name in marks.items() if raw.startswith(mark)), "utf-8")
-        text = raw.decode(encoding or marked)
+        text = raw.decode(encoding or json.detect_encoding(raw))  # Which reads byte-order marks.
     except (OSError, LookupError) as error:
         sys.exit(f"Cannot read {path}: {error}")
     except UnicodeDecodeError as error:

@@ -109,6 +109,7 @@ def test_char_gpt_learns_a_text_however_it_was_saved(run, tmp_path):
         TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
         TEXT.replace("\n", "\r").encode("utf-16"),
         ("\ufeff" + TEXT).encode("utf-16-be"),
+        TEXT.encode("utf-16-le"),
         TEXT.encode("utf-32"),
         TEXT.replace("é", "e\u0301").encode(),
     ]
@@ -123,7 +124,7 @@ def test_char_gpt_learns_a_text_however_it_was_saved(run, tmp_path):
     ("content", "message"),
     [
         (TEXT.encode("cp1252"), "--encoding cp1252"),
-        (b"A\0 \0r\0o\0s\0e\0" * 40, "NUL bytes"),
+        (("中 " * 40).encode("utf-16-le"), "NUL bytes"),
         (b"", "has 0 characters"),
         (None, "No such file"),
     ],
