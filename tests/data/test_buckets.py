@@ -4,6 +4,7 @@ import pytest
 import fluxlet as fl
 from fluxlet import data, nn, optim
 from fluxlet.data import DataLoader
+from tests.data.reading import epoch
 
 SIZES = np.random.default_rng(0).integers(1, 200, 403)
 
@@ -11,10 +12,6 @@ SIZES = np.random.default_rng(0).integers(1, 200, 403)
 def bucketed(**options):
     options = {"shuffle": True, "seed": 0, "bucket_by": lambda index: SIZES[index]} | options
     return DataLoader(np.arange(len(SIZES)), 8, **options)
-
-
-def epoch(loader):
-    return [batch.tolist() for batch in loader]
 
 
 @pytest.mark.parametrize("seed", range(3))

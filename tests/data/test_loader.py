@@ -14,8 +14,8 @@ import fluxlet as fl
 from fluxlet import data
 from fluxlet.data import DataLoader
 from fluxlet.data.loader import read_parts
+from tests.data.reading import READERS, epoch
 
-READERS = [{"prefetch": 0}, {}, {"workers": 3}]
 PATIENCE = 30
 
 
@@ -35,10 +35,6 @@ class Squares:
         self.threads.add(threading.current_thread())
         self.on_read(index)
         return index, float(index**2)
-
-
-def epoch(loader):
-    return [np.asarray(batch).tolist() for batch in loader]
 
 
 def augmented(length):

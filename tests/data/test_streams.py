@@ -12,8 +12,7 @@ import fluxlet as fl
 from fluxlet import data
 from fluxlet.data import DataLoader
 from fluxlet.data.loader import read_parts
-
-READERS = [{"prefetch": 0}, {}, {"workers": 3}]
+from tests.data.reading import READERS, epoch
 
 
 class Numbers:
@@ -40,10 +39,6 @@ def noisy(length=None):
 
 def jittered(stream):
     return data.map_obs(lambda x: x + data.batch_rng().random() / 2, stream)
-
-
-def epoch(loader):
-    return [np.asarray(batch).tolist() for batch in loader]
 
 
 def take(loader, batches):

@@ -1,17 +1,12 @@
-import runpy
-import sys
 import wave
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import fluxlet as fl
-from tests.models.folders import save_whisper
+from tests.models.folders import save_tokenizer, save_whisper
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
-
-EXAMPLE = Path(__file__).parents[2] / "examples" / "transcribe.py"
 
 
 def tone(rate, seconds):
@@ -19,9 +14,8 @@ def tone(rate, seconds):
 
 
 def write_wav(path, channels, rate, width):
-    whole = np.round(np.stack(channels, 1) * 2 ** (8 * width - 1)).astype("<i4") + 128 * (
-        width == 1
-    )
+    silence = 128 if width == 1 else 0
+    whole = np.round(np.stack(channels, 1) * 2 ** (8 * width - 1)).astype("<i4") + silence
     with wave.open(str(path), "wb") as file:
         file.setparams((len(channels), width, rate, 0, "NONE", ""))
         file.writeframes(whole.view(np.uint8).reshape(-1, 4)[:, :width].tobytes())
@@ -29,28 +23,25 @@ def write_wav(path, channels, rate, width):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    tokenizers, folder = pytest.importorskip("tokenizers"), tmp_path_factory.mktemp("whisper")
+    folder = tmp_path_factory.mktemp("whisper")
     save_whisper(folder, max_source_positions=1500, num_mel_bins=80)
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(40)}, "w0"))
-    words.save(str(folder / "tokenizer.json"))
+    save_tokenizer(folder)
     return fl.models.load(folder)
 
 
 @pytest.fixture
-def transcribe(model, monkeypatch, capsys):
+def transcribe(model, monkeypatch, run):
     """Gives the printed lines, and the waveforms that the model was given."""
 
-    def run(path):
+    def transcribe(path):
         heard, preprocess = [], type(model).preprocess
         monkeypatch.setattr(
             type(model), "preprocess", lambda m, w: heard.extend(w) or preprocess(m, w)
         )
         monkeypatch.setattr(fl.models, "load", lambda name: model)  # One model compiles once.
-        monkeypatch.setattr(sys, "argv", ["transcribe.py", str(path), "--tokens", "3"])
-        runpy.run_path(str(EXAMPLE), run_name="__main__")
-        return capsys.readouterr().out.splitlines(), list(heard)
+        return run("transcribe.py", path, "--tokens", 3).splitlines(), list(heard)
 
-    return run
+    return transcribe
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,17 @@
 import json
 
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from fluxlet.models import hub
+
+_VIT = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 4}
+VISION_SIZES = {
+    "ViT": _VIT | {"image_size": [16, 24], "intermediate_size": 24},
+    "Dinov2": _VIT | {"image_size": 20},
+    "ConvNext": {"num_stages": 2, "hidden_sizes": [8, 12], "depths": [2, 1], "patch_size": 2},
+    "ResNet": {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 2]},
+}
 
 
 def from_hub(name):
@@ -21,7 +30,7 @@ def from_hub(name):
 def save_resnet(folder, depth, classes=7):
     """Writes a random ResNet as timm would, and returns it in PyTorch."""
     torch = pytest.importorskip("torch")
-    from safetensors.torch import save_file
+    from safetensors.torch import save_file as save_tensors
 
     from benchmarks.torch_resnet import ResNet
 
@@ -30,7 +39,7 @@ def save_resnet(folder, depth, classes=7):
     for name, tensor in model.state_dict().items():
         if tensor.ndim == 1:
             tensor.uniform_(*((0.5, 1.5) if name.endswith(("weight", "var")) else (-0.1, 0.1)))
-    save_file(model.state_dict(), folder / "model.safetensors")
+    save_tensors(model.state_dict(), folder / "model.safetensors")
     config = {"architecture": f"resnet{depth}", "num_classes": classes}
     (folder / "config.json").write_text(json.dumps(config))
     return model
@@ -78,6 +87,37 @@ def save_whisper(folder, class_name="WhisperForConditionalGeneration", **setting
     model = save_random(folder, class_name, begin_suppress_tokens=None, **sizes | tokens | settings)
     (folder / "preprocessor_config.json").write_text("{}")
     return model
+
+
+def save_t5(folder, class_name="T5ForConditionalGeneration", **settings):
+    sizes = {"vocab_size": 40, "d_model": 16, "d_kv": 3, "d_ff": 24, "num_heads": 2}
+    sizes |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 7}
+    others = {"num_layers": 1, "decoder_start_token_id": 0}
+    return save_random(folder, class_name, **sizes | others | settings)
+
+
+def save_vision(folder, class_name, **settings):
+    sizes = VISION_SIZES[class_name.removesuffix("Model").removesuffix("ForImageClassification")]
+    model = save_random(folder, class_name, **sizes | settings)
+    for name, tensor in model.named_buffers():
+        if "running" in name:
+            tensor.uniform_(0.5, 1.5)
+    model.save_pretrained(folder)
+    return model
+
+
+def save_tokenizer(folder):
+    """Writes one whose words are w0 to w39."""
+    tokenizers = pytest.importorskip("tokenizers")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(40)}, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    words.save(str(folder / "tokenizer.json"))
+
+
+def edit_weights(folder, edit):
+    """Replaces the dict of stored arrays by `edit` of it."""
+    path = folder / "model.safetensors"
+    save_file(edit(load_file(path)), path, {"format": "pt"})
 
 
 def edit_config(folder, **changes):

@@ -6,22 +6,15 @@ import pickle
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
 
 import fluxlet as fl
 from fluxlet import nn
 from tests.io.trees import bits
 from tests.models.comparison import padded_batch, reopened, result_of
-from tests.models.folders import edit_config, save_gpt2, save_llama
+from tests.models.folders import edit_config, edit_weights, save_gpt2, save_llama
 from tests.oracle import assert_close
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
-
-
-def edit_weights(folder, **changes):
-    path = folder / "model.safetensors"
-    arrays = load_file(path) | changes
-    save_file({name: array for name, array in arrays.items() if array is not None}, path)
 
 
 def contents(folder):
@@ -103,7 +96,7 @@ def test_the_common_names_of_gpt2s_sizes_are_understood(tmp_path):
 )
 def test_weights_that_do_not_fit_are_named(tmp_path, arrays, cause):
     save_llama(tmp_path, tie_word_embeddings=True)
-    edit_weights(tmp_path, **arrays)
+    edit_weights(tmp_path, lambda old: {k: a for k, a in (old | arrays).items() if a is not None})
     with pytest.raises(ValueError, match=cause):
         fl.models.load(tmp_path, dtype="f16")
 

@@ -6,9 +6,14 @@ import pytest
 import fluxlet as fl
 from fluxlet import nn
 from tests.models.comparison import greedy_alone, reopened, result_of
-from tests.models.folders import save_bert, save_gpt2, save_llama, save_whisper
-from tests.models.text.test_t5 import save_t5
-from tests.models.vision.test_architectures import save as save_vision
+from tests.models.folders import (
+    save_bert,
+    save_gpt2,
+    save_llama,
+    save_t5,
+    save_vision,
+    save_whisper,
+)
 from tests.nn.test_low_rank import moved, training
 from tests.oracle import assert_close, kernels_in, normal
 

@@ -12,6 +12,7 @@ from safetensors import safe_open
 import fluxlet as fl
 from fluxlet import data, losses, nn, optim
 from fluxlet.io import fingerprints
+from tests.io.trees import bits
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 X = np.random.default_rng(0).standard_normal((8, 256), np.float32)
@@ -25,18 +26,11 @@ def tied(shift=0, alpha=None, size=2):
 
 
 def assert_same_state(first, second):
-    np.testing.assert_equal(
-        *({k: np.asarray(v) for k, v in fl.state(m).items()} for m in (first, second))
-    )
+    assert bits(first) == bits(second)
 
 
 def loss(model, x):
     return losses.mse(model(x), x)
-
-
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "adapter.safetensors"
 
 
 def test_the_file_holds_the_adapter_its_scale_and_checksums_of_the_rest(path):

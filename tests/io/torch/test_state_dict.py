@@ -9,8 +9,7 @@ import fluxlet as fl
 from fluxlet import nn, ops
 from tests.io.torch.test_load import PAIRS, assert_same_function, on_images, on_vectors, tn, torch
 from tests.models import folders
-from tests.models.text.test_t5 import save_t5
-from tests.models.vision.test_architectures import save as save_vision
+from tests.models.folders import save_t5, save_vision
 from tests.nn.cases import CASES, each
 from tests.oracle import assert_close, normal
 

@@ -5,8 +5,7 @@ import pytest
 
 import fluxlet as fl
 from tests.models.comparison import padded_batch
-from tests.models.folders import save_bert, save_llama
-from tests.models.text.test_t5 import save_t5
+from tests.models.folders import save_bert, save_llama, save_t5
 from tests.oracle import assert_close
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")

@@ -2,12 +2,11 @@
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
 
 import fluxlet as fl
 from fluxlet import nn
 from tests.models.comparison import assert_matches, padded_batch, reopened, result_of
-from tests.models.folders import edit_config, from_hub, save_bert
+from tests.models.folders import edit_config, edit_weights, from_hub, save_bert
 from tests.oracle import assert_close
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
@@ -35,11 +34,6 @@ def on_padded(theirs, ids, mask, types=None):
         order = np.argsort(1 - mask, axis=1, kind="stable")
         inputs = {name: np.take_along_axis(array, order, 1) for name, array in inputs.items()}
     return result_of(theirs, **inputs)
-
-
-def edit_weights(folder, edit):
-    path = folder / "model.safetensors"
-    save_file(edit(load_file(path)), path, {"format": "pt"})
 
 
 @pytest.mark.parametrize(("class_name", "settings"), CASES, ids=[name for name, _ in CASES])

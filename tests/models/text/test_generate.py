@@ -13,6 +13,7 @@ from fluxlet.models.text import decoding, spare_caches
 from fluxlet.models.text.sampling import Plans, Rules
 from tests.models.comparison import greedy_alone
 from tests.models.folders import edit_config, save_gpt2, save_llama
+from tests.models.text.compiling import compilations
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -181,25 +182,19 @@ def test_ones_own_decoder_continues_any_number_of_prompts():
 
 
 def test_other_batches_lengths_and_options_compile_nothing_more():
-    own, compiled = Own(), []
-
-    def note(event, seconds, **details):
-        compiled.append(event.endswith("backend_compile_duration"))
+    own = Own()
 
     def run(n):
         options = {"temperature": n, "top_k": n, "top_p": n / 10, "repetition_penalty": n / 3}
         fl.generate(own, prompts_of(*range(n, 2 * n)), n, end_tokens=range(n - 5), **options)
 
-    jax.monitoring.register_event_duration_secs_listener(note)
-    try:
+    with compilations() as compiled:
         run(5)
-        assert any(compiled)
+        assert compiled
         compiled.clear()
         for n in (6, 7, 8):
             run(n)
-    finally:
-        jax.monitoring.unregister_event_duration_listener(note)
-    assert not any(compiled)
+    assert not compiled
 
 
 def test_a_step_writes_into_its_caches_without_copying_them():

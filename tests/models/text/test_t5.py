@@ -5,20 +5,13 @@ import pytest
 
 import fluxlet as fl
 from tests.models.comparison import assert_matches, greedy_alone, padded_batch, reopened, result_of
-from tests.models.folders import edit_config, from_hub, save_random
+from tests.models.folders import edit_config, from_hub, save_t5
 from tests.oracle import assert_close
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 FLAN = {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
 DECODER_IDS = np.random.default_rng(1).integers(40, size=(3, 7))
-
-
-def save_t5(folder, class_name="T5ForConditionalGeneration", **settings):
-    sizes = {"vocab_size": 40, "d_model": 16, "d_kv": 3, "d_ff": 24, "num_heads": 2}
-    sizes |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 7}
-    others = {"num_layers": 1, "decoder_start_token_id": 0}
-    return save_random(folder, class_name, **sizes | others | settings)
 
 
 def on(theirs, ids, mask, decoder_ids=DECODER_IDS):

@@ -6,18 +6,11 @@ import pytest
 import fluxlet as fl
 from fluxlet import nn
 from tests.models.comparison import assert_matches, reopened, tensors
-from tests.models.folders import edit_config, from_hub, save_random
+from tests.models.folders import VISION_SIZES, edit_config, from_hub, save_vision
 from tests.oracle import assert_close, normal
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
-TRANSFORMER = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 4}
-SIZES = {
-    "ViT": TRANSFORMER | {"image_size": [16, 24], "intermediate_size": 24},
-    "Dinov2": TRANSFORMER | {"image_size": 20},
-    "ConvNext": {"num_stages": 2, "hidden_sizes": [8, 12], "depths": [2, 1], "patch_size": 2},
-    "ResNet": {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 2]},
-}
 CASES = [
     ("ViTModel", {"qkv_bias": False, "hidden_act": "relu", "pooler_output_size": 5}),
     ("ViTForImageClassification", {"num_hidden_layers": 2, "layer_norm_eps": 0.1}),
@@ -30,16 +23,6 @@ CASES = [
 ]
 
 
-def save(folder, class_name, **settings):
-    sizes = SIZES[class_name.removesuffix("Model").removesuffix("ForImageClassification")]
-    model = save_random(folder, class_name, **sizes | settings)
-    for name, tensor in model.named_buffers():
-        if "running" in name:
-            tensor.uniform_(0.5, 1.5)
-    model.save_pretrained(folder)
-    return model
-
-
 def on_images(theirs, images):
     result = theirs(**tensors(pixel_values=images.transpose(0, 3, 1, 2).copy()))
     if "logits" in result:
@@ -50,7 +33,7 @@ def on_images(theirs, images):
 
 @pytest.mark.parametrize(("class_name", "settings"), CASES, ids=[name for name, _ in CASES])
 def test_outputs_and_gradients_are_transformers_and_survive_saving(tmp_path, class_name, settings):
-    theirs = save(tmp_path, class_name, **settings)
+    theirs = save_vision(tmp_path, class_name, **settings)
     images = normal(2, 16, 24, theirs.config.num_channels)  # DINOv2's 5x5 positions become 4x6.
     ours, expected = fl.models.load(tmp_path), on_images(theirs, images)
     assert_matches(ours, (images,), theirs, expected)
@@ -59,21 +42,21 @@ def test_outputs_and_gradients_are_transformers_and_survive_saving(tmp_path, cla
 
 @pytest.mark.parametrize("class_name", ["ViTModel", "Dinov2Model", "ResNetForImageClassification"])
 def test_a_new_head_is_saved_for_transformers(tmp_path, class_name):
-    save(tmp_path, class_name, image_size=20)
+    save_vision(tmp_path, class_name, image_size=20)
     ours, images = fl.models.load(tmp_path, classes=5), normal(2, 20, 20, 3)
     expected = on_images(reopened(ours, tmp_path / "saved"), images).detach()
     assert expected.shape == (2, 5)
     assert_close(fl.jit(ours)(images), expected, 1e-4)
 
 
-@pytest.mark.parametrize("family", SIZES)
+@pytest.mark.parametrize("family", VISION_SIZES)
 def test_half_precision_stays_half(tmp_path, family):
-    save(tmp_path, f"{family}Model")
+    save_vision(tmp_path, f"{family}Model")
     assert fl.jit(fl.models.load(tmp_path, dtype="bf16"))(normal(1, 16, 24, 3)).dtype == "bfloat16"
 
 
 def test_convnext_drops_whole_branches_more_often_with_depth(tmp_path):
-    save(tmp_path, "ConvNextModel", drop_path_rate=0.5)
+    save_vision(tmp_path, "ConvNextModel", drop_path_rate=0.5)
     for dropout, rates in ((None, [0, 0.25, 0.5]), (0, [0, 0, 0])):
         layers = fl.modules(fl.models.load(tmp_path, dropout=dropout)).values()
         drops = [(layer.p, layer.shared_axes) for layer in layers if isinstance(layer, nn.Dropout)]
@@ -93,7 +76,7 @@ def test_convnext_drops_whole_branches_more_often_with_depth(tmp_path):
     ],
 )
 def test_a_setting_that_cannot_be_built_is_refused_by_name(tmp_path, class_name, setting):
-    save(tmp_path, class_name)
+    save_vision(tmp_path, class_name)
     edit_config(tmp_path, **setting)
     with pytest.raises(ValueError, match=f"has {next(iter(setting))}="):
         fl.models.load(tmp_path)
@@ -104,7 +87,7 @@ def test_a_setting_that_cannot_be_built_is_refused_by_name(tmp_path, class_name,
     [("stem", "dilation", 2), ("stem", "flip", True), ("maxpool", "ceil_mode", True)],
 )
 def test_an_edited_option_that_the_folder_would_lose_is_refused(tmp_path, path, option, value):
-    save(tmp_path, "ResNetModel")
+    save_vision(tmp_path, "ResNetModel")
     model = fl.models.load(tmp_path)
     setattr(fl.modules(model)[path], option, value)
     with pytest.raises(ValueError, match=f"{path}.{option} is "):
@@ -112,13 +95,13 @@ def test_an_edited_option_that_the_folder_would_lose_is_refused(tmp_path, path, 
 
 
 def test_a_resnet_refuses_a_rate_of_dropout(tmp_path):
-    save(tmp_path, "ResNetModel")
+    save_vision(tmp_path, "ResNetModel")
     with pytest.raises(ValueError, match="no dropout"):
         fl.models.load(tmp_path, dropout=0.1)
 
 
 def test_a_vit_refuses_another_shape_of_as_many_patches(tmp_path):
-    save(tmp_path, "ViTModel")
+    save_vision(tmp_path, "ViTModel")
     with pytest.raises(ValueError, match=r"size \(16, 24\)"):
         fl.jit(fl.models.load(tmp_path))(normal(1, 24, 16, 3))
 

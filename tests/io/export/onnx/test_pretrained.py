@@ -7,8 +7,7 @@ from fluxlet.models.pretrained import ARCHITECTURES
 from tests.io.export.onnx.runtime import assert_agrees, exported, operators_in
 from tests.models import folders
 from tests.models.comparison import padded_batch
-from tests.models.text.test_t5 import save_t5
-from tests.models.vision.test_architectures import save as save_vision
+from tests.models.folders import save_t5, save_vision
 from tests.oracle import normal
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")

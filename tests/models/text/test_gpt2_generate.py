@@ -1,3 +1,5 @@
+"""`GPT2.generate`, and the drawing of tokens."""
+
 import gc
 
 import jax
@@ -8,6 +10,7 @@ from scipy import special, stats
 import fluxlet as fl
 from fluxlet import nn
 from fluxlet.models.text.sampling import Rules
+from tests.models.text.compiling import compilations
 from tests.oracle import normal
 
 
@@ -24,23 +27,16 @@ def test_each_token_is_the_likeliest_after_those_before_it():
 
 
 def test_tokens_lengths_and_sampling_options_compile_nothing_more():
-    model, compiled = small_model(), []
-
-    def note(event, seconds, **details):
-        compiled.append(event.endswith("backend_compile_duration"))
-
-    jax.monitoring.register_event_duration_secs_listener(note)
-    try:
+    model = small_model()
+    with compilations() as compiled:
         model.generate([[1, 2]] * 5, 2, temperature=1.0, top_k=3, top_p=0.9)
-        assert any(compiled)
+        assert compiled
         compiled.clear()
         for length in (1, 7, 16):
             model.generate(
                 [[1] * length] * 5, 2 * length, temperature=length, top_k=length, top_p=0.5
             )
-    finally:
-        jax.monitoring.unregister_event_duration_listener(note)
-    assert not any(compiled)
+    assert not compiled
 
 
 def test_sampling_follows_the_seed():
