@@ -47,7 +47,7 @@ class Fit:
     ) -> None:
         self.trainer, self.step, self.resumer, self.call = trainer, step, resumer, call
         self.quiet, self.stopped, self.termination = quiet, False, Termination(step.strategy)
-        self.span, self.in_steps = Span(Mark(), Mark()), call.steps is not None
+        self.span = Span(Mark(), Mark())
         self.ran_out = False  # Whether the pass has ended, but is yet to be counted.
         # Metrics on the host cost a wait for the step, so only those who ask get them.
         self.listeners = [c for c in call.callbacks if _listens_to_steps(c)]
@@ -98,7 +98,7 @@ class Fit:
     def _good_steps_at_start(self) -> int | None:
         """None if a whole epoch of this call was made before it was resumed."""
         journal, start = self.resumer.journal, self.span.start
-        made = journal.stepped - start.steps if self.in_steps else journal.batches
+        made = journal.stepped - start.steps if self.span.in_steps else journal.batches
         return self._good_steps() - made if journal.spent == start.epochs else None
 
     def _warn_if_no_update(self, steps: int) -> None:
@@ -202,7 +202,7 @@ class Fit:
             return Outcome(*self.step.run(batch))
         finally:
             # A step that raised, as for a second Ctrl-C, may still have been made.
-            self.resumer.journal.advance(self.step.count - before, self.in_steps)
+            self.resumer.journal.advance(self.step.count - before)
 
     def _between_steps(self, outcome: Outcome, ends_row: bool) -> bool:
         """All that needs the weights and the journal to agree; False to leave the row here."""
@@ -228,7 +228,7 @@ class Fit:
         with self.resumer.lock, atomic():
             if outcomes := group.run(self.step):
                 feed.skip(group.steps)
-                journal.advance(group.steps, self.in_steps)
+                journal.advance(group.steps)
                 journal.means.add_stacked(outcomes, size := batch_size(like))
                 bar.advance(size, group.steps)
 
@@ -256,18 +256,18 @@ def _next(batches: Iterator[tuple[int, Arguments]]) -> tuple[int, Arguments] | N
 
 
 def _numbers_in(metrics: dict[Any, Any]) -> dict[str, float]:
-    numbers = {}
+    kept = {}
     for name, value in metrics.items():
         is_scalar = isinstance(value, Real) or getattr(value, "shape", None) == ()
         if is_scalar and isinstance(name, str):
-            numbers[name] = float(value)
+            kept[name] = float(value)
         else:
             warnings.warn(
                 f"A callback set {name!r} to a {type(value).__name__}, which is dropped. "
                 "Give metrics only numbers, under names, and keep anything else on the callback.",
                 stacklevel=1,
             )
-    return numbers
+    return kept
 
 
 def _listens_to_steps(callback: Callback) -> bool:

@@ -125,11 +125,11 @@ class Journal:
         kind = {"in_steps": span.in_steps, "validate_every": validate_every}
         self.calls.append({**first, **kind, "settings": settings})
 
-    def advance(self, steps: int, in_steps: bool) -> None:
+    def advance(self, steps: int) -> None:
         """Count steps of the latest call."""
         self.batches += steps
         self.unreported += steps
-        if in_steps:
+        if self.in_steps:
             self.stepped += steps
 
     def finish_row(self, metrics: Mapping[str, float], count: int) -> None:

@@ -55,14 +55,13 @@ class Layers:
     def __init__(self, model: Tree) -> None:
         self.titles: dict[str, str] = {}
         self._model, self._depth = model, 0
-        self._paths: list[str] = []
 
     def place_of(self, name: str) -> Place:
         """For the name of an operation, in a jaxpr or in XLA's program."""
         numbers = _NUMBERS.findall(name)
         if not numbers and "jvp(" not in name:
             return Place(OPTIMISER, "update")
-        path = self._paths[int(numbers[-1])] if numbers else LOSS
+        path = list(self.titles)[int(numbers[-1])] if numbers else LOSS
         return Place(path, "backward" if "transpose(" in name else "forward")
 
     def numbering(self, function: Callable[..., Tree], /, *batch: Tree) -> Tree:
@@ -75,10 +74,9 @@ class Layers:
         path = (paths[0] or MODEL) if paths else f"(another {type(layer).__name__})"
         if path not in self.titles:
             self.titles[path] = value_text(layer)
-            self._paths.append(path)
         self._depth += 1
         try:
-            with jax.named_scope(f"{_SCOPE}{self._paths.index(path)}"):
+            with jax.named_scope(f"{_SCOPE}{list(self.titles).index(path)}"):
                 return run()
         finally:
             self._depth -= 1
