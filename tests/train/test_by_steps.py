@@ -3,6 +3,7 @@
 import itertools
 import signal
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -175,6 +176,41 @@ def test_a_script_that_is_killed_anywhere_ends_the_same_when_run_again(new, kind
             warnings.filterwarnings("ignore", "Resuming by reading and dropping")
             assert script(new(), kind, tmp_path / str(point))[0] == expected, point
     assert script(new(), kind, tmp_path / "unbroken") == (expected, 0)
+
+
+@pytest.mark.filterwarnings("ignore:fit made no update")
+@pytest.mark.parametrize("first_saves", [True, False])
+@pytest.mark.parametrize("kill", [2, 4, 6, 7, 9, 11])
+def test_a_rerun_finds_its_place_in_an_iterator_that_calls_share(new, kill, first_saves, tmp_path):
+    def script(count):
+        trainer, batches, losses = new(), iter(NUMBERS[:, None]), Losses()
+        fuse, path = Fuse(trainer, count, tmp_path / "run"), tmp_path / "run"
+        options = {"callbacks": [losses, fuse], "checkpoint": path, "progress": False}
+        trainer.fit(batches, steps=1, **options if first_saves else {"progress": False})
+        trainer.fit(batches, steps=3, **options)
+        trainer.fit(ONE, 2, **options)
+        trainer.fit(batches, steps=2, **options)
+        trainer.fit(batches, **options)
+        return losses.seen
+
+    with pytest.raises(Killed):
+        script(kill - (not first_saves))
+    with pytest.warns(UserWarning, match="Resuming by reading and dropping"):
+        assert script(0) == [0, 1, 2, 3, 1, 1, 4, 5, 6, 7, 8, 9][kill:]
+
+
+@pytest.mark.filterwarnings("ignore:fit made no update")
+def test_a_rerun_neither_reads_nor_keeps_an_iterator_that_it_skips(new, tmp_path):
+    def batches(rows):
+        read.append(len(rows))
+        yield rows
+
+    for _ in range(2):
+        trainer, read, shards = new(), [], []
+        for size in range(1, 5):
+            shards.append(weakref.ref(rows := NUMBERS[:size].copy()))
+            trainer.fit(batches(rows), checkpoint=tmp_path / "run", progress=False)
+    assert (read, [shard() is None for shard in shards]) == ([], [True, True, True, False])
 
 
 def test_a_save_between_reading_a_batch_and_training_on_it_loses_none(new, tmp_path):

@@ -48,7 +48,7 @@ class Journal:
     means: Means = field(default_factory=lambda: Means(finite_only=True))
     """The metrics of the row under way."""
     calls: list[dict[str, Any]] = field(default_factory=list)
-    """For each call: where it began, its `settings` then, and where its `loaders` are."""
+    """For each call: where it began, its `settings`, the batches `trained`, and its `loaders`."""
     callback_states: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
     """The class name and state of each of the latest call's callbacks."""
     bests: dict[str, dict[str, float]] = field(default_factory=dict)
@@ -120,15 +120,21 @@ class Journal:
         is_reported = not self.unreported or self.has_begun(span.stop)
         return self.stepped + is_reported > span.stop.steps
 
+    def trained_in(self, span: Span) -> int:
+        """The batches of `span` that have been trained on, in however many runs."""
+        calls = (call for call in self.calls if span.start <= start_of(call) < span.stop)
+        return sum(call.get("trained", 0) for call in calls)
+
     def begin_call(self, span: Span, validate_every: int | None, settings: Settings) -> None:
         first = {"first": span.start.epochs, "first_step": span.start.steps}
         kind = {"in_steps": span.in_steps, "validate_every": validate_every}
-        self.calls.append({**first, **kind, "settings": settings})
+        self.calls.append({**first, **kind, "settings": settings, "trained": 0})
 
     def advance(self, steps: int) -> None:
         """Count steps of the latest call."""
         self.batches += steps
         self.unreported += steps
+        self.calls[-1]["trained"] += steps
         if self.in_steps:
             self.stepped += steps
 

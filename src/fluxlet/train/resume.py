@@ -31,6 +31,7 @@ from fluxlet.train.history import History
 from fluxlet.train.journal import Journal, Mark, Span, start_of
 from fluxlet.train.replaced_settings import run_settings, script_settings, warn_of_replaced
 from fluxlet.train.rewind import Rewind
+from fluxlet.train.skipped_batches import SkippedBatches
 from fluxlet.train.step import Step
 
 if TYPE_CHECKING:
@@ -78,6 +79,7 @@ class Resumer:
         self._written: set[str] = set()  # Never replayed, or a roll-back would be undone.
         self._source: FilePath = ""  # While REPLAYING: the checkpoint.
         self._call: FitArguments | None = None  # While TRAINING: the call.
+        self._skipped = SkippedBatches()
 
     @classmethod
     def from_flags(cls, fields: dict[str, Any]) -> "Resumer":
@@ -96,11 +98,11 @@ class Resumer:
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        left_out = ("lock", "_open_feed", "_stepped_over")
+        left_out = ("lock", "_open_feed", "_stepped_over", "_skipped")
         return {name: value for name, value in vars(self).items() if name not in left_out}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, lock=threading.RLock())
+        vars(self).update(state, lock=threading.RLock(), _skipped=SkippedBatches())
 
     def history(self) -> History:
         """The epochs so far, with one that was stopped part-way but not one that is under way."""
@@ -128,6 +130,7 @@ class Resumer:
         epochs, steps = start = self._asked
         more = Mark(epochs + call.epochs, steps)
         span = Span(start, more if call.steps is None else Mark(epochs, steps + call.steps))
+        read = self.journal.batches if self._open_feed and self._may_go_on(call) else 0
         if self._state is State.REPLAYING and not self.journal.is_past(start):
             self._state = State.IDLE
         if call.checkpoint is not None and self._is_ahead(call.checkpoint):
@@ -143,6 +146,8 @@ class Resumer:
             self._start_afresh(call)
         else:
             self._restore(trainer, call, span)
+        if self._state is State.REPLAYING:
+            self._skipped.add(call.loader, self.journal.trained_in(span), read)
         self._asked = span.stop
         self._stepped_over = None if call.steps is None else call.loader
         return span
@@ -206,7 +211,8 @@ class Resumer:
 
     def _new_feed(self, loader: Iterable[Any]) -> Feed:
         set_epoch(loader, self.journal.spent + self.journal.passes)
-        return new_feed(loader, self.journal.batches, self._step.strategy)
+        done = self._skipped.take(loader, self.journal.batches)
+        return new_feed(loader, done, self._step.strategy)
 
     def _place_in_pass(self) -> LoaderState:
         """By our own count, since a batch that was handed out may never have been trained on."""

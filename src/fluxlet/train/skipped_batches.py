@@ -1,0 +1,32 @@
+"""Where an iterator would stand, had a rerun not skipped the calls of `fit` that read it."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+
+@dataclass
+class _Account:
+    iterator: Iterator[object]
+    skipped: int
+    read: int
+
+
+class SkippedBatches:
+    """An iterator's skipped batches are dropped only if a later call reads from it."""
+
+    def __init__(self) -> None:
+        self._accounts: dict[int, _Account] = {}
+
+    def add(self, loader: object, skipped: int, read: int) -> None:
+        """Note a replayed call. This run itself has `read` so many of the pass that is open."""
+        # Forget those that the script has let go, with their data. Few take a weak reference.
+        held = {key: a for key, a in self._accounts.items() if sys.getrefcount(a.iterator) > 2}
+        if isinstance(loader, Iterator):
+            held.setdefault(id(loader), _Account(loader, 0, read)).skipped += skipped
+        self._accounts = held
+
+    def take(self, loader: object, done: int) -> int:
+        """How many batches to drop from `loader`, when `done` of its pass have been trained on."""
+        account = self._accounts.pop(id(loader), None)
+        return done if account is None else max(account.skipped, done - account.read)
