@@ -10,12 +10,12 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from fluxlet.train.inspection.hlo import Computation, Instruction, computations
+
 _NO_KERNEL = {
     *("parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier"),
     *("after-all", "async-done", "copy-done"),
 }
-_HEADER = re.compile(r"(ENTRY )?%?([\w.-]+) .*\{$")
-_INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?([\w.-]+) = (.+?) ([a-z][a-z-]*)\((.*?)\)(, .*)?$")
 _ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
 
 
@@ -29,53 +29,31 @@ class Kernel(NamedTuple):
     runs: int
 
 
-class _Instruction(NamedTuple):
-    name: str
-    type: str
-    opcode: str
-    operands: list[str]
-    attributes: str
-
-    def attribute(self, pattern: str) -> str:
-        return found[1] if (found := re.search(pattern, self.attributes)) else ""
-
-
-Computation = dict[str, _Instruction]
-
-
 def kernels(text: str) -> list[Kernel]:
     """Those of `compiled.as_text()`. A loop of unknown length runs once, and every branch runs."""
-    program = _parsed(text)
+    program = computations(text)
     return list(_launched(program, program["ENTRY"], 1))
-
-
-def _parsed(text: str) -> dict[str, Computation]:
-    program: dict[str, Computation] = {}
-    for line in text.splitlines():
-        if header := _HEADER.match(line):
-            computation = program["ENTRY" if header[1] else header[2]] = {}
-        elif found := _INSTRUCTION.match(line):
-            name, kind, opcode, inside, attributes = found.groups("")
-            operands = [inside] if opcode == "parameter" else re.findall(r"%([\w.-]+)", inside)
-            computation[name] = _Instruction(name, kind, opcode, operands, attributes)
-    return program
 
 
 def _launched(program: dict[str, Computation], within: Computation, runs: int) -> Iterator[Kernel]:
     for each in within.values():
         if each.opcode in ("while", "conditional", "call", "async-start"):
-            trips = int(each.attribute(r'"known_trip_count":\{"n":"(\d+)"') or 1)
-            for name in re.findall(r"%([\w.-]+)", each.attributes):
-                if name in program:
-                    yield from _launched(program, program[name], runs * trips)
+            trips = int(_attribute(each, r'"known_trip_count":\{"n":"(\d+)"') or 1)
+            for name in each.callees:
+                yield from _launched(program, program[name], runs * trips)
         elif each.opcode not in _NO_KERNEL:
-            fused = program[each.attribute(r"calls=%([\w.-]+)")] if each.opcode == "fusion" else {}
-            kind = each.attribute(r'custom_call_target="(.*?)"') or re.sub(r"\.\d+$", "", each.name)
-            source = each.attribute(r'op_name="(.*?)"')
-            yield Kernel(kind, _shown(each.type), source, _traffic(each, within, fused), runs)
+            fused = program[each.callees[0]] if each.opcode == "fusion" else {}
+            kind = _attribute(each, r'custom_call_target="(.*?)"') or re.sub(
+                r"\.\d+$", "", each.name
+            )
+            yield Kernel(kind, _shown(each.type), each.source, _traffic(each, within, fused), runs)
 
 
-def _traffic(kernel: _Instruction, within: Computation, fused: Computation) -> int:
+def _attribute(instruction: Instruction, pattern: str) -> str:
+    return found[1] if (found := re.search(pattern, instruction.attributes)) else ""
+
+
+def _traffic(kernel: Instruction, within: Computation, fused: Computation) -> int:
     written = _bytes(kernel.type)
     if kernel.opcode == "custom-call":  # A library's last result is scratch memory.
         written -= _bytes(re.sub(r".*, ([us]8\[\d+\])\S*\)$|.*", r"\1", kernel.type))
@@ -86,7 +64,7 @@ def _traffic(kernel: _Instruction, within: Computation, fused: Computation) -> i
     return written + sum(_read(parameter, fused, None) for parameter in parameters)
 
 
-def _read(array: _Instruction, among: Computation, only: _Instruction | None) -> int:
+def _read(array: Instruction, among: Computation, only: Instruction | None) -> int:
     """An update in place takes back the size of its result, of which it writes only a part."""
     users = [only] if only else [e for e in among.values() if array.name in e.operands]
     total = 0
