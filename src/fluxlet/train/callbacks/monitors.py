@@ -1,28 +1,23 @@
-"""Code that `Trainer.fit` calls after each step or epoch."""
+"""Callbacks that watch one metric, and act when it improves or stops improving."""
 
-import csv
 import math
 import os
 import re
-import time
 import warnings
 import weakref
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from fluxlet._checks import checked_count
 from fluxlet.core import load_state, state
 from fluxlet.io.atomic_write import check_writable
-from fluxlet.optim.rules.validation import COUNT, NON_NEGATIVE, Range
+from fluxlet.optim.rules.validation import NON_NEGATIVE, Range
+from fluxlet.train.callbacks.base import Callback
 from fluxlet.train.checkpoint import full_path, save_weights
-from fluxlet.train.history import History
 from fluxlet.train.step import checked_model
 
 if TYPE_CHECKING:
     from fluxlet.train.trainer import Trainer
-
-__all__ = ["CSVLogger", "Callback", "EarlyStopping", "ReduceOnPlateau", "SaveBest", "TensorBoard"]
 
 # Whole words of a metric's name. The first list that has one decides.
 _DIRECTIONS = {
@@ -30,57 +25,6 @@ _DIRECTIONS = {
     "max": "acc accuracy auc auroc f1 iou miou precision recall score",
 }
 _SHRINKING = Range("above 0 and below 1", lambda x: 0 < x < 1)
-
-
-class Callback:
-    """The base of all callbacks: override the methods that you need.
-
-    `metrics` maps `"loss"` and the loss function's metrics to Python floats. Any method may call
-    `trainer.stop()` or adjust `trainer.optimizer`. With several processes, callbacks run in each,
-    on the same metrics; write files only where `trainer.is_main`.
-
-    ```pycon
-    >>> class StopWhenGood(fl.callbacks.Callback):
-    ...     def on_epoch(self, trainer, metrics):
-    ...         if metrics["loss"] < 0.01:
-    ...             trainer.stop()
-
-    ```
-    """
-
-    def on_step(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
-        """Called after each step, with that batch's metrics."""
-
-    def on_epoch(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
-        """Called after each epoch, with its means and, under `val_` names, the validation's.
-
-        With `fit(validate_every=)` it is called after each validation instead.
-        A number that it sets in `metrics` goes to the later callbacks and into the history.
-        """
-
-    def on_resume(self, trainer: "Trainer") -> None:
-        """Called when `fit` takes up a run from its checkpoint, after `load_state_dict`."""
-
-    def on_end(self, trainer: "Trainer") -> None:
-        """Called when `fit` returns or raises."""
-
-    def state_dict(self) -> dict[str, Any]:
-        """What a checkpoint keeps: numbers, strings and arrays, in lists and dicts."""
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take up what `state_dict` gave. By default, each entry becomes an attribute."""
-        vars(self).update(state)
-
-    def _steps_apart(self) -> int:
-        """`on_step` does nothing unless the count of steps is a multiple of this."""
-        return 1
-
-    def _check(self, checkpoint: str | None, writes_files: bool) -> None:
-        """Raise before `fit` begins for what would fail, or do harm, only after an epoch."""
-
-    def _on_last_epoch(self, trainer: "Trainer") -> None:
-        """Called when all of a call's epochs are done and saved, in this run or an earlier one."""
 
 
 class _Plateau(Callback):
@@ -311,85 +255,3 @@ class SaveBest(_Plateau):
 
     def _on_best(self, trainer: "Trainer") -> None:
         save_weights(self.path, trainer._step, trainer._step.chosen(self.model))
-
-
-class CSVLogger(Callback):
-    """Keeps the Trainer's history in a CSV file, one row for each epoch or validation.
-
-    The file is replaced whole, so a resumed run neither repeats nor loses a row.
-    """
-
-    _written: Sequence[dict[str, float]] = ()
-
-    def __init__(self, path: str | os.PathLike) -> None:
-        self.path = Path(path).expanduser()
-
-    def on_epoch(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
-        self._write(trainer, list(trainer.history))
-
-    def on_end(self, trainer: "Trainer") -> None:
-        if list(self._written) != (finished := list(trainer.history)[: len(self._written)]):
-            self._write(trainer, finished)  # A later callback has added to the last epoch.
-
-    def _write(self, trainer: "Trainer", rows: list[dict[str, float]]) -> None:
-        self._written = rows
-        if not trainer.is_main:
-            return
-        names, (unit, numbers) = History(rows).keys(), trainer.history._axis()
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        partial = self.path.with_name(self.path.name + ".partial")
-        with partial.open("w", newline="", encoding="utf-8") as file:
-            writer = csv.writer(file)
-            writer.writerow([unit, *map(_as_text, names)])
-            for number, row in zip(numbers, rows, strict=False):
-                writer.writerow([number, *(row.get(name, "") for name in names)])
-        partial.replace(self.path)
-
-
-def _as_text(cell: str) -> str:
-    """`cell`, quoted if a spreadsheet would run it as a formula."""
-    return "'" + cell if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
-
-
-class TensorBoard(Callback):
-    """Writes TensorBoard logs under `directory`. It needs `pip install 'fluxlet[tensorboard]'`.
-
-    Each epoch's metrics go under `epoch/`; those of one step in `every`, and the learning rate,
-    under `step/`. Both are plotted against the step.
-    """
-
-    def __init__(self, directory: str | os.PathLike, every: int = 10) -> None:
-        try:
-            from tensorboardX import SummaryWriter
-        except ImportError as error:
-            message = "TensorBoard logs need tensorboardX: pip install 'fluxlet[tensorboard]'"
-            raise ImportError(message) from error
-        COUNT.check(every, "every")
-        self.directory, self.every = os.path.expanduser(directory), every
-        self._open, self._writer = SummaryWriter, None
-
-    def on_step(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
-        if trainer.steps % self.every == 0:
-            lr = getattr(trainer.optimizer, "lr", None)
-            self._write(trainer, "step", metrics if lr is None else {"lr": lr} | metrics)
-
-    def on_epoch(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
-        self._write(trainer, "epoch", metrics).flush()
-
-    def on_end(self, trainer: "Trainer") -> None:
-        if self._writer is not None:
-            self._writer.close()
-            self._writer = None
-
-    def _steps_apart(self) -> int:
-        is_ours = getattr(self.on_step, "__func__", None) is TensorBoard.on_step
-        return self.every if is_ours else 1
-
-    def _write(self, trainer: "Trainer", prefix: str, metrics: dict[str, float]) -> Any:
-        # A file's name has only the second of its opening, and the next would replace it.
-        self._writer = writer = self._writer or self._open(
-            self.directory, write_to_disk=trainer.is_main, filename_suffix=f".{time.time_ns()}"
-        )
-        for name, value in metrics.items():
-            writer.add_scalar(f"{prefix}/{name}", value, trainer.steps)
-        return writer
