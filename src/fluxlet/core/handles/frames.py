@@ -8,7 +8,7 @@ outside. So ties, nesting and other threads need no care, and a failed transform
 import contextvars
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Self, TypeVar
 
 from fluxlet._jax_internals import (
@@ -20,6 +20,7 @@ from fluxlet._jax_internals import (
     past_uncached,
 )
 from fluxlet.core.arrays import array_signature
+from fluxlet.core.contexts import set_to
 from fluxlet.core.handles.locking import LOCK, atomic
 from fluxlet.core.types import Contents, Outline
 
@@ -164,25 +165,16 @@ def depends_on(holder: object, *names: str) -> None:
                 listener(holder, name)
 
 
-@contextmanager
-def listening(listener: Listener) -> Iterator[None]:
+def listening(listener: Listener) -> AbstractContextManager[None]:
     """Tell `listener` of each `depends_on` in the block, before the use that it announces."""
-    token = _listeners.set((*_listeners.get(), listener))
-    try:
-        yield
-    finally:
-        _listeners.reset(token)
+    return set_to(_listeners, (*_listeners.get(), listener))
 
 
 @contextmanager
 def eagerly() -> Iterator[None]:
     """Step outside every transform, for instance to make real weights."""
-    token = _frame.set(None)
-    try:
-        with outside_traces():
-            yield
-    finally:
-        _frame.reset(token)
+    with set_to(_frame, None), outside_traces():
+        yield
 
 
 def _read(cell: Cell, frame: Frame | None, trace: Trace) -> Contents:

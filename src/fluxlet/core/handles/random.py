@@ -3,8 +3,7 @@
 import contextvars
 import functools
 import numbers
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Self
 
 import jax
@@ -13,6 +12,7 @@ import numpy as np
 
 from fluxlet._jax_internals import EAGER, current_trace
 from fluxlet.core.arrays import is_key
+from fluxlet.core.contexts import set_to
 from fluxlet.core.handles import frames
 from fluxlet.core.handles.handle import Handle, copy_with
 from fluxlet.core.handles.locking import LOCK
@@ -130,14 +130,9 @@ def numpy_rng() -> np.random.Generator:
     return np.random.default_rng(PROCESS_STREAM._array)
 
 
-@contextmanager
-def using_stream(stream: RandomStream) -> Iterator[None]:
+def using_stream(stream: RandomStream) -> AbstractContextManager[None]:
     """Let `next_key` draw from `stream` inside the block."""
-    token = _stream.set(stream)
-    try:
-        yield
-    finally:
-        _stream.reset(token)
+    return set_to(_stream, stream)
 
 
 def holds_numbers(handle: Handle) -> bool:

@@ -2,10 +2,11 @@
 
 import collections
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
+from fluxlet.core.contexts import set_to
 from fluxlet.core.model.module import Module, call_plainly, observer
 from fluxlet.core.model.selection import ancestry, every_route
 from fluxlet.core.types import Function
@@ -37,8 +38,7 @@ def in_slots(holder: Tree, layers: Sequence[Function]) -> Sequence[Function]:
     return [functools.partial(call, Slot(holder, key, holder[key])) for key in keys]
 
 
-@contextmanager
-def following_calls(model: Tree, around: Around) -> Iterator[None]:
+def following_calls(model: Tree, around: Around) -> AbstractContextManager[None]:
     """A block in which `around` makes each call of a layer.
 
     A layer outside `model` has no paths. One has several if it is tied, and its caller holds it
@@ -59,11 +59,7 @@ def following_calls(model: Tree, around: Around) -> Iterator[None]:
         finally:
             running.pop()
 
-    token = observer.set(observe)
-    try:
-        yield
-    finally:
-        observer.reset(token)
+    return set_to(observer, observe)
 
 
 class _Routes:

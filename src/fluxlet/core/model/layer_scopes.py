@@ -4,12 +4,13 @@ Profilers and XLA's dumps then show which layer an operation came from.
 """
 
 import contextvars
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, suppress
 from typing import TypeVar
 
 import jax
 
+from fluxlet.core.contexts import set_to
 from fluxlet.tree import Tree, walk
 
 Result = TypeVar("Result")
@@ -18,18 +19,13 @@ layer_paths = contextvars.ContextVar[dict[int, str] | None]("layer_paths", defau
 """The path of each layer by its id. None while nothing is being compiled."""
 
 
-@contextmanager
-def naming_layers(models: Iterable[Tree]) -> Iterator[None]:
+def naming_layers(models: Iterable[Tree]) -> AbstractContextManager[None]:
     """A block in which a layer's path starts at the first of `models` that holds it."""
     paths: dict[int, str] = {}
     for model in models:
         if id(model) not in paths:
             paths = _paths_in(model) | paths
-    token = layer_paths.set((layer_paths.get() or {}) | paths)
-    try:
-        yield
-    finally:
-        layer_paths.reset(token)
+    return set_to(layer_paths, (layer_paths.get() or {}) | paths)
 
 
 def call_under_path(layer: object, call: Callable[[], Result]) -> Result:

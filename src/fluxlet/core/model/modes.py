@@ -6,6 +6,7 @@ from typing import TypedDict
 
 import numpy as np
 
+from fluxlet.core.contexts import set_to
 from fluxlet.core.handles.handle import Handle, handles
 from fluxlet.core.handles.locking import atomic
 from fluxlet.core.handles.param import Buffer, Param
@@ -31,13 +32,8 @@ class Flags(TypedDict):
 @contextmanager
 def mode(training: bool, listener: TrainingListener | None = None) -> Iterator[None]:
     """Set the automatic mode inside the block. `listener` is told of each layer that follows it."""
-    token = automatic_mode.set(checked_training(training))
-    listening = training_listener.set(listener)
-    try:
+    with set_to(automatic_mode, checked_training(training)), set_to(training_listener, listener):
         yield
-    finally:
-        training_listener.reset(listening)
-        automatic_mode.reset(token)
 
 
 def checked_training(training: object) -> bool:

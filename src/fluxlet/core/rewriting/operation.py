@@ -2,8 +2,8 @@
 
 import contextvars
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -12,20 +12,16 @@ from jax.interpreters import mlir
 from jax.tree_util import PyTreeDef
 
 from fluxlet._jax_internals import ArrayType, current_trace, records_equations
+from fluxlet.core.contexts import set_to
 
 Arrays = tuple[jax.Array, ...]
 
 _kept_whole = contextvars.ContextVar("kept_whole", default=False)
 
 
-@contextmanager
-def keeping_operations(keep: bool = True) -> Iterator[None]:
+def keeping_operations(keep: bool = True) -> AbstractContextManager[None]:
     """A block in which each Operation that is traced becomes one equation."""
-    token = _kept_whole.set(keep)
-    try:
-        yield
-    finally:
-        _kept_whole.reset(token)
+    return set_to(_kept_whole, keep)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

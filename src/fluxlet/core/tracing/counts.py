@@ -15,6 +15,7 @@ from jax.extend.core import JaxprEqn, Primitive, Var, primitives
 from jax.interpreters import ad, batching, mlir
 
 from fluxlet._jax_internals import AnyJaxpr, bodies_of, evaluate_part, open_jaxpr, scan_inputs
+from fluxlet.core.contexts import set_to
 from fluxlet.core.handles.frames import is_being_staged
 from fluxlet.core.rewriting.graph import Value
 from fluxlet.core.tracing.staging import Outputs, stage
@@ -71,11 +72,8 @@ def call_counting(f: Callable[[], Counted]) -> tuple[Counted, dict[str, list[Cou
 def _call_eagerly(f: Callable[[], Counted]) -> tuple[Counted, dict[str, list[Count]]]:
     """Under `jax.disable_jit` there is no jaxpr: a value is one mean, or may come from any."""
     seen: list[tuple[Array, Count]] = []
-    token = _seen.set(seen)
-    try:
+    with set_to(_seen, seen):
         result = f()
-    finally:
-        _seen.reset(token)
     return result, {
         name: [count for mean, count in seen if mean is value] or [count for _, count in seen]
         for name, value in result[0].items()

@@ -158,9 +158,12 @@ class RunningPass:
     """Whether it made a custom derivative run late, when a loop may have changed its variables."""
 
     def run(self, trace: Callable[[], Staged]) -> Staged:
-        context = contextvars.copy_context()
-        context.run(running_pass.set, self)
-        return context.run(keeping_operations()(trace))
+        def kept_whole() -> Staged:
+            running_pass.set(self)
+            with keeping_operations():
+                return trace()
+
+        return contextvars.copy_context().run(kept_whole)
 
 
 running_pass = contextvars.ContextVar[RunningPass | None]("running_pass", default=None)
