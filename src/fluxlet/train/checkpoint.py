@@ -12,7 +12,7 @@ from fluxlet.core import Buffer, Handle, Names, assign, atomic, flags, load_flag
 from fluxlet.core.arrays import is_array
 from fluxlet.core.handles.random import PROCESS_STREAM
 from fluxlet.io.atomic_write import FilePath
-from fluxlet.io.checkpoint.reading import open_checkpoint
+from fluxlet.io.checkpoint.reading import Checkpoint, open_checkpoint
 from fluxlet.io.checkpoint.writing import write_checkpoint
 from fluxlet.optim.engine.checkpoint import PreparedLoad, describe, prepare_load
 from fluxlet.train.step import Step
@@ -130,14 +130,14 @@ def _naming(path: FilePath) -> Iterator[None]:
         raise ValueError(f"{os.fspath(path)} does not fit this Trainer: {error}") from None
 
 
-def _prepare_optimizer(step: Step, file: Any) -> PreparedLoad:
+def _prepare_optimizer(step: Step, file: Checkpoint) -> PreparedLoad:
     shapes = {name.removeprefix(_OPTIMIZER): entry.shape for name, entry in file.arrays.items()}
     optimizer = prepare_load(step.pipeline, file.record["optimizer"], shapes)
     _check_arrays(file.arrays, _buffers_in(file, step), _prefixed(optimizer.shapes))
     return optimizer
 
 
-def _prepare_average(step: Step, file: Any, path: FilePath) -> Callable[[], None]:
+def _prepare_average(step: Step, file: Checkpoint, path: FilePath) -> Callable[[], None]:
     """Check the file's average, and return what takes it up once the model is filled."""
     ema, saved = step.ema, file.record.get("ema")
     if ema is None:
@@ -169,12 +169,12 @@ def _buffers(step: Step) -> dict[str, Buffer]:
     return step.state() | _prefixed(step.pipeline.state())
 
 
-def _buffers_in(file: Any, step: Step) -> dict[str, Buffer]:
+def _buffers_in(file: Checkpoint, step: Step) -> dict[str, Buffer]:
     """Those that `file` must hold. The first release kept no weighting."""
     return {k: v for k, v in _buffers(step).items() if k != "weighting" or k in file.arrays}
 
 
-def _record(file: Any, path: FilePath) -> Record:
+def _record(file: Checkpoint, path: FilePath) -> Record:
     if file.record is None:
         raise ValueError(
             f"{os.fspath(path)} holds a model but not a Trainer. Read its weights with "
@@ -223,7 +223,7 @@ def _encoded(value: Any, arrays: dict[str, Any], owner: str, frozen: Mapping[int
     return value
 
 
-def _decoded(value: Any, file: Any, names: Names) -> Any:
+def _decoded(value: Any, file: Checkpoint, names: Names) -> Any:
     if isinstance(value, list):
         return [_decoded(part, file, names) for part in value]
     if not isinstance(value, dict):

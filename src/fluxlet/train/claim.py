@@ -14,7 +14,7 @@ if sys.platform != "win32":
     import fcntl
 
 _claimed: dict[Path, object] = {}
-"""The system's locks keep out only other processes."""
+"""The locks that this process holds, since the system keeps out only other processes."""
 
 
 @contextmanager

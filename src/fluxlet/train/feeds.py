@@ -1,4 +1,4 @@
-"""The rest of an epoch's batches, with a look at those to come where nobody could tell.
+"""The rest of an epoch's batches, and reading some of them early where that has no effect.
 
 A loader that runs the user's code may read or change the model, so it is never asked early.
 """

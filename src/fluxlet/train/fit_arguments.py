@@ -64,7 +64,7 @@ class FitArguments:
         return path
 
 
-def _checked_callbacks(callbacks: Any) -> list[Callback]:
+def _checked_callbacks(callbacks: Iterable[Callback] | Callback) -> list[Callback]:
     given = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
     for callback in given:
         if not isinstance(callback, Callback):

@@ -13,6 +13,7 @@ from fluxlet.core import as_array, modules, naming_layers
 from fluxlet.metrics import Mean, Metric
 from fluxlet.train.batch_arguments import Arguments
 from fluxlet.train.unread_text import standing_in
+from fluxlet.tree import Tree
 
 
 class Reported(NamedTuple):
@@ -26,7 +27,7 @@ class Reported(NamedTuple):
     """Every metric in order, with None for one that is among `values`."""
 
 
-def call_loss(loss: Callable[..., Any], model: Any, batch: Arguments) -> Any:
+def call_loss(loss: Callable[..., Tree], model: Tree, batch: Arguments) -> Tree:
     """`loss(model, *batch)`, while it is being traced."""
     before = _numbers(model)
     try:
@@ -49,7 +50,7 @@ def call_loss(loss: Callable[..., Any], model: Any, batch: Arguments) -> Any:
     return result
 
 
-def as_reported(result: Any) -> Reported:
+def as_reported(result: Tree) -> Reported:
     """The loss and metrics in what a loss function returned."""
     loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
     if not isinstance(metrics, Mapping) or not all(isinstance(name, str) for name in metrics):
@@ -69,7 +70,7 @@ def as_reported(result: Any) -> Reported:
     return Reported(values, stated, rest)
 
 
-def _unless_plain(value: Any) -> Metric | None:
+def _unless_plain(value: object) -> Metric | None:
     return value if isinstance(value, Metric) and type(value) is not Mean else None
 
 
@@ -93,7 +94,7 @@ def _accepts(f: Callable[..., Any], count: int) -> bool:
     return True
 
 
-def _numbers(model: Any) -> dict[str, str]:
+def _numbers(model: Tree) -> dict[str, str]:
     """The Python numbers in the model's attributes, as text so that NaN equals itself."""
     return {
         f"{path}.{name}".lstrip("."): repr(value)

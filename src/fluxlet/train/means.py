@@ -208,5 +208,5 @@ def _add(pair: list[float], number: float, weight: float) -> None:
 
 
 def _without_counts(sums: Mapping[str, list[float]]) -> dict[str, list[float]]:
-    """For an epoch that the first release began by rows, and so must end by rows, unremarked."""
+    """Counts that weight by rows with no warning, to finish an epoch of the first release."""
     return {name: [0.0, math.inf] for name in sums}

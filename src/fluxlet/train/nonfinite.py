@@ -51,7 +51,7 @@ class Guard:
     """Judges each step on the device, and counts there, so that no step waits for the host."""
 
     _search: Search | None = None
-    """For a batch of the present run of skips. Any run of `PATIENCE` has met a `check` with one."""
+    """`find_nan` for a batch of the present run of skips, kept from the latest `check` with one."""
 
     def __init__(self, owned: Sequence[tuple[str, Param]], scales_loss: bool) -> None:
         self.owned, self.scales_loss = owned, scales_loss

@@ -18,9 +18,11 @@ from fluxlet.train.means import Outcome
 from fluxlet.train.nonfinite import PATIENCE
 from fluxlet.train.step import Step
 
-# Seconds. A loop saves about the first on each step. For steps over the second that is little, and
-# a signal would wait long.
-_SAVED, _SMALL = 1e-4, 1e-3
+_SAVED = 1e-4
+"""About the seconds that a loop saves on each step."""
+
+_SMALL = 1e-3
+"""Steps of more seconds than this gain little from a loop, and would keep a signal waiting."""
 
 _LEAST_STEPS = 3
 """Starting a loop costs as much as a step or two."""
@@ -98,7 +100,7 @@ class QuietSteps:
         return self._accounts[binding.program]
 
     def _credit(self, account: _Account, binding: Binding, stacks: Stacks, to_come: int) -> None:
-        """Count the lap as this program's. Its loop takes about as long to compile as it did."""
+        """Count the lap, and compile a loop once it would save the program's own compile time."""
         account.steps, self._has_fast_lap = account.steps + PATIENCE, False
         if (account.steps + to_come) * _SAVED < binding.program.compile_seconds:
             return

@@ -5,12 +5,14 @@ A model anywhere but on the first CPU device is treated so, which lets CPUs test
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
 from fluxlet.core import Buffer, Param
+
+Item = TypeVar("Item")
 
 LAG = 8
 """A result is read this many steps late, so the device still has work while the host waits."""
@@ -23,9 +25,9 @@ def is_remote(param: Param) -> bool:
     return bool(others) or first.platform != "cpu" or first != jax.local_devices(backend="cpu")[0]
 
 
-def one_ahead(items: Iterator[Any]) -> Iterator[Any]:
+def one_ahead(items: Iterator[Item]) -> Iterator[Item]:
     """`items`, each given once the next has been taken. An error waits for its own turn."""
-    waiting: deque[Any] = deque()
+    waiting: deque[Item] = deque()
     try:
         for item in items:
             waiting.append(item)

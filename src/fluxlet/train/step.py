@@ -8,11 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from fluxlet.core import (
     Buffer,
     Jit,
     Module,
+    Param,
     RandomStream,
     atomic,
     call_counting,
@@ -54,7 +56,7 @@ _PRECISIONS = {None: None, "bf16": jnp.bfloat16, "f16": jnp.float16}
 _STEPPING = -1
 
 
-def compute_dtype(precision: Any) -> Any:
+def compute_dtype(precision: object) -> DTypeLike | None:
     """The dtype that Params are read in, or `None` for their own."""
     if not isinstance(precision, str | None) or precision not in _PRECISIONS:
         raise ValueError(f"precision must be None, 'bf16' or 'f16', got {precision!r}")
@@ -88,10 +90,10 @@ class Step:
 
     def __init__(
         self,
-        model: Any,
+        model: Tree,
         loss: Callable,
         optimizer: Optimizer,
-        dtype: Any,
+        dtype: DTypeLike | None,
         strategy: Strategy,
         ema: EMAInStep | None,
         track: tuple[str, ...],
@@ -221,7 +223,7 @@ class Step:
         self.evaluate = BatchJit(partial(parts._evaluate, wide), name="Trainer.evaluate")
         self.predict = BatchJit(partial(parts._predict, wide), name="Trainer.predict")
 
-    def _train(self, _wide: Any, /, *batch: Any) -> tuple[Any, ...]:
+    def _train(self, _wide: tuple[Param, ...], /, *batch: Tree) -> tuple[Any, ...]:
         self._prepare(training=True)
         size, factor = batch_size(batch), self.scale.factor if self.scale else None
         if size == 0:
@@ -253,7 +255,7 @@ class Step:
         return self.weighting.weight(count, rows) if self._accumulates else count, empty
 
     def _gradients(self, batch: Arguments, factor: Array | None) -> tuple[Reported, Gradients]:
-        def objective(*_: Any) -> tuple[Array, Reported]:
+        def objective(*_: Tree) -> tuple[Array, Reported]:
             reported = self._reported(batch)
             loss = reported.values["loss"]
             return loss if factor is None else loss * factor, reported
@@ -270,13 +272,15 @@ class Step:
             gradients[i] = with_values(gradient, values if factor is None else values / factor)
         return reported, gradients
 
-    def _evaluate(self, _wide: Any, /, *batch: Any, subject: Subject | None = None) -> Outcome:
+    def _evaluate(
+        self, _wide: tuple[Param, ...], /, *batch: Tree, subject: Subject | None = None
+    ) -> Outcome:
         self._prepare()
         with mode(False):
             outcome, *_ = _counted(lambda: (self._reported(batch, subject), {}), batch_size(batch))
         return map_arrays(self.strategy.whole, outcome)
 
-    def _predict(self, _wide: Any, /, *batch: Any, subject: Subject) -> Tree:
+    def _predict(self, _wide: tuple[Param, ...], /, *batch: Tree, subject: Subject) -> Tree:
         self._prepare()
         with mode(False), using_stream(self.stream), self.strategy.reading_params(self.dtype):
             result = call_predictor(subject.f, subject.model, self.strategy.split(batch))

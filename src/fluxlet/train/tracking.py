@@ -15,7 +15,7 @@ _NAMES = ("lr", "grad_norm")
 
 
 class Latest(Metric):
-    """The value at the last step, as it was most likely written: 0.001, not 0.0010000000474."""
+    """The value at the last step, in its shortest decimal form: 0.001, not 0.0010000000474."""
 
     def merge(self, ours: Sums, theirs: Sums) -> Sums:
         return theirs
@@ -57,10 +57,8 @@ def tracked(
 
 def _rate(pipeline: Pipeline) -> Array:
     """The highest among the Params that train. Those of the rules in a chain multiply."""
-    rates, has_rate = (
-        jnp.ones(len(pipeline.params), np.float32),
-        np.zeros(len(pipeline.params), bool),
-    )
+    rates = jnp.ones(len(pipeline.params), np.float32)
+    has_rate = np.zeros(len(pipeline.params), bool)
     for stage in pipeline.stages:
         if (own := stage.hyperparameters).has_rate:
             column = own.now()[:, own.columns["lr"]].astype(np.float32)

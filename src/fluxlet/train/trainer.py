@@ -13,7 +13,7 @@ from fluxlet.data.collate import ready_for_jax
 from fluxlet.optim import EMA, Optimizer, Rule
 from fluxlet.optim.ema_in_step import EMAInStep
 from fluxlet.optim.rules.base import checked_rule
-from fluxlet.train.batch_arguments import check_loader
+from fluxlet.train.batch_arguments import JAX_TYPES, check_loader, is_jax_array
 from fluxlet.train.callbacks import Callback
 from fluxlet.train.feeds import copied_ahead
 from fluxlet.train.fit import Fit
@@ -144,7 +144,7 @@ class Trainer:
         `FloatingPointError`. Across several processes, each passes its own part of the batch.
         """
         for argument in batch:
-            if type(argument) not in _DEVICE_TYPES and not _is_on_device(argument):
+            if type(argument) not in JAX_TYPES and not is_jax_array(argument):
                 batch = ready_for_jax(batch)
                 break
         step = self._step
@@ -298,13 +298,3 @@ class Trainer:
         if "_resumer" not in state:  # From the first release.
             del vars(self)["_layout"], vars(self)["_steps"]
             self._resumer = Resumer.from_flags(vars(self))
-
-
-_DEVICE_TYPES: set[type] = set()
-
-
-def _is_on_device(argument: Any) -> bool:
-    """Whether `argument` is a JAX array. Its type is kept, since `isinstance` is slow."""
-    if found := isinstance(argument, jax.Array):
-        _DEVICE_TYPES.add(type(argument))
-    return found

@@ -9,16 +9,14 @@ from contextlib import contextmanager
 from functools import partial
 from typing import NoReturn
 
-import jax
 import numpy as np
 
 from fluxlet.core import Jit
 from fluxlet.data.collate import FieldPath, is_text
-from fluxlet.train.batch_arguments import Arguments, Withheld, parts_of
+from fluxlet.train.batch_arguments import JAX_TYPES, Arguments, Withheld, is_jax_array, parts_of
 from fluxlet.tree import Tree, isleaf
 
 _NOT_NUMBERS = "OSUTMm"  # Objects, text, dates and durations.
-_JAX_TYPES: set[type] = set()  # Kept, since `isinstance` is slow for JAX's arrays.
 
 
 class BatchJit(Jit):
@@ -87,16 +85,14 @@ def _stand_in(length: int, report: Callable[[], None]) -> object:
 def _holds_text(values: Iterable[Tree]) -> bool:
     """A quick test, since it runs at every step."""
     for x in values:
-        if type(x) in _JAX_TYPES:
+        if type(x) in JAX_TYPES:
             continue
         if isinstance(x, np.ndarray):
             if x.dtype.kind in _NOT_NUMBERS:
                 return True
         elif isleaf(x):
-            if isinstance(x, (str, bytes)):
+            if not is_jax_array(x) and isinstance(x, (str, bytes)):
                 return True
-            if isinstance(x, jax.Array):
-                _JAX_TYPES.add(type(x))
         elif type(x) is dict:
             if _holds_text(x.values()):
                 return True

@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from types import MemberDescriptorType
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
@@ -180,8 +181,7 @@ def attributes(x: Tree) -> dict[str, object]:
 def slot_names(cls: type) -> tuple[str, ...]:
     """The attributes that instances of `cls` keep outside their `__dict__`."""
     owners = [vars(base) for base in reversed(cls.__mro__) if "__slots__" in vars(base)]
-    member = type(functools.partial.func)
-    return tuple(name for owner in owners for name in owner if type(owner[name]) is member)
+    return tuple(n for owner in owners for n in owner if type(owner[n]) is MemberDescriptorType)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -31,7 +31,7 @@ class Recording(NamedTuple):
 
 
 class Rehearsal(Jit):
-    """Its calls take the time of real ones, and change no handle. Each goes on from the last."""
+    """Its calls cost what real ones do, but write to copies of the handles, which it keeps."""
 
     def compiled_text(self, /, *args: object) -> str:
         """Compile the program for calls with these arguments, and return XLA's optimised HLO."""

@@ -1,4 +1,4 @@
-"""Which layers a program runs in train mode: a gradient around it asks, but no Python runs."""
+"""Which layers a program runs in train mode, for a gradient around a later call to check."""
 
 import weakref
 from collections.abc import Iterator

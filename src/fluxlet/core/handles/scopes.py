@@ -45,9 +45,8 @@ class params_as(Frame):
     def fetch(self, cell: Cell) -> Contents:
         value = super().fetch(cell)
         if self.dtype is not None and _is_cast(cell, value):
-            value = (checkpoint_name(value, BEFORE_CAST) if self.marked else value).astype(
-                self.dtype
-            )
+            named = checkpoint_name(value, BEFORE_CAST) if self.marked else value
+            value = named.astype(self.dtype)
         return self.then(value) if self.then and isinstance(cell, Param) else value
 
     def outline(self, cell: Cell) -> Outline:

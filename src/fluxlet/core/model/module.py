@@ -22,11 +22,11 @@ automatic_mode = contextvars.ContextVar("training", default=False)
 
 TrainingListener = Callable[["Module"], None]
 training_listener = contextvars.ContextVar[TrainingListener | None]("listener", default=None)
-"""Is told of each layer that trains although nobody has asked for that in so many words."""
+"""Is told of each layer that is in train mode by default, without a pin or `training=True`."""
 
 Observer = Callable[[Tree, Function, tuple[object, ...], dict[str, object]], Tree]
 observer = contextvars.ContextVar[Observer | None]("observer", default=None)
-"""Makes every call of a Module, or of a container's slot, in its place."""
+"""While it is set, every call of a Module or of a container's slot goes through it."""
 
 _FROM_PYTORCH = {
     "parameters": "fl.params(model)",

@@ -1,5 +1,6 @@
 """The Params of a tree, as a list and as one vector."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import overload
@@ -59,7 +60,7 @@ class Params(Sequence[Param]):
         return f"Params({', '.join(f'{path}={param!r}' for path, param in self.items())})"
 
 
-register_splitter(Params, lambda x: Parts(x.paths, x._members, _params_builder(x.paths)))
+register_splitter(Params, lambda x: Parts(x.paths, x._members, functools.partial(Params, x.paths)))
 
 
 def params(*trees: Tree) -> Params:
@@ -178,7 +179,3 @@ def _refilled(
     else:
         value = kept[node] if isinstance(node, Handle) else node
     return copy_with(node, value) if isinstance(node, Handle) else value
-
-
-def _params_builder(paths: Sequence[str]) -> Callable[[Sequence[Param]], Params]:
-    return lambda members: Params(paths, members)

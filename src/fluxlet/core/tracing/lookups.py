@@ -124,7 +124,7 @@ class _Search(NamedTuple):
 # Within Python's limit on recursion. Each use of a table adds one.
 _DEEPEST = 200
 _SUMS = (primitives.add_jaxvals_p, lax.add_p)
-# A rounding of the sums is left out, as XLA may leave it out. One to 8 bits is meant, and stays.
+# A cast is passed over, as XLA may do too; but not one to 8 bits, whose rounding is intended.
 _SAME = (lax.convert_element_type_p, lax.copy_p, lax.sharding_constraint_p)
 _SCALINGS: dict[Any, Function] = {
     lax.mul_p: jnp.multiply,
@@ -179,10 +179,8 @@ def _sliced(source: Source) -> _Part | None:
 
 def _fixed_slice(source: Source) -> _Part | None:
     """The gradient of `table[3]` or `table[2:8:2]`."""
-    (rows, filler), ((before, after, gap), *others) = (
-        source.operands,
-        source.params["padding_config"],
-    )
+    rows, filler = source.operands
+    (before, after, gap), *others = source.params["padding_config"]
     if not is_zero(filler) or min(before, after) < 0 or any(map(any, others)):
         return None
     indices = before + (1 + gap) * np.arange(rows.type.shape[0])

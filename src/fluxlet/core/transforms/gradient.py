@@ -239,11 +239,9 @@ def _for_arrays(
 
 def _trains_params(frame: Frame | None) -> bool:
     """Whether `frame`, or one outside it, differentiates a Param."""
-    if frame is None:
-        return False
-    return (isinstance(frame, _GradientFrame) and bool(frame.variables)) or _trains_params(
-        frame.parent
-    )
+    while frame and not (isinstance(frame, _GradientFrame) and frame.variables):
+        frame = frame.parent
+    return frame is not None
 
 
 def _check_function(f: object) -> None:

@@ -22,7 +22,7 @@ from fluxlet.train.unread_text import BatchJit
 from fluxlet.tree import Tree
 
 MODEL, LOSS, OPTIMISER = "(model)", "(loss)", "(optimiser)"
-"""What stands for a path outside the layers: the root's own arithmetic, the loss's, the update."""
+"""The paths of work outside the layers: the root's own code, the loss function, the update."""
 
 _SCOPE = "fluxlet_layer_"
 _NUMBERS = re.compile(rf"{_SCOPE}(\d+)")

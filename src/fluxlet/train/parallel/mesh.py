@@ -14,6 +14,7 @@ import jax
 import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
 from fluxlet.core import Handle, Names, Param, params, params_as
 from fluxlet.core.arrays import from_host, is_numeric, is_wide, x64_if
@@ -23,9 +24,10 @@ from fluxlet.placement.mesh import DATA_AXIS, data_mesh
 from fluxlet.train.batch_arguments import Arguments, arrays_in, as_arguments, batch_size, map_arrays
 from fluxlet.train.parallel import collectives
 from fluxlet.train.parallel.single_device import Batches, Strategy
+from fluxlet.tree import Tree
 
 
-def new_strategy(devices: Any, shard: str) -> Strategy:
+def new_strategy(devices: object, shard: str) -> Strategy:
     """The strategy for a Trainer's `devices` and `shard`."""
     if shard not in ("data", "params"):
         raise ValueError(f"shard must be 'data' or 'params', got {shard!r}")
@@ -42,7 +44,7 @@ def new_strategy(devices: Any, shard: str) -> Strategy:
     return ClusterStrategy(chosen, shard)
 
 
-def _checked_devices(devices: Any) -> list[jax.Device]:
+def _checked_devices(devices: object) -> list[jax.Device]:
     wanted = "devices must be 'all' or a list of JAX devices, such as jax.devices()[:2]"
     if isinstance(devices, str):
         if devices != "all":
@@ -67,7 +69,7 @@ class MeshStrategy(Strategy):
         self.by_rows = NamedSharding(self.mesh, PartitionSpec(DATA_AXIS))
         self.wide = False  # Whether the model is in float64, so that batches may be too.
 
-    def place(self, model: Any) -> None:
+    def place(self, model: Tree) -> None:
         self.wide = any(map(is_wide, params(model)))
         for handle in Names(model).handles.values():
             self._move(handle.base, self._sharding_for(handle.base))
@@ -80,11 +82,11 @@ class MeshStrategy(Strategy):
         size = batch_size(batch)
         return size, map_arrays(lambda array: self._put_whole(array, size), batch)
 
-    def call(self, compiled: Callable[..., Any], *batch: Any) -> Any:
+    def call(self, compiled: Callable[..., Tree], *batch: Tree) -> Tree:
         with jax.set_mesh(self.mesh):
             return compiled(*batch)
 
-    def reading_params(self, dtype: Any) -> contextlib.AbstractContextManager:
+    def reading_params(self, dtype: DTypeLike | None) -> contextlib.AbstractContextManager:
         if not self.splits_params:
             return super().reading_params(dtype)
         # Left to itself, XLA may keep a weight split and gather the batch instead.
@@ -98,7 +100,7 @@ class MeshStrategy(Strategy):
     def scatter(self, gradient: Array, param: Param) -> Array:
         return jax.lax.with_sharding_constraint(gradient, param.sharding)
 
-    def whole(self, results: Any) -> Any:
+    def whole(self, results: Tree) -> Tree:
         return jax.lax.with_sharding_constraint(results, self.everywhere)
 
     def _sharding_for(self, handle: Handle) -> NamedSharding:
@@ -132,7 +134,7 @@ class ClusterStrategy(MeshStrategy):
         self.is_main = jax.process_index() == 0
         self.device_counts = np.bincount([device.process_index for device in devices])
 
-    def place(self, model: Any) -> None:
+    def place(self, model: Tree) -> None:
         handles = Names(model).handles.items()
         described = repr([(path, h.shape, str(h.dtype), h.frozen) for path, h in handles])
         if not collectives.same_everywhere(zlib.crc32(described.encode())):
@@ -170,7 +172,7 @@ class ClusterStrategy(MeshStrategy):
                     self._part_sizes(batch)
                 yield size, self._join(batch, size)
 
-    def align(self, loader: Any) -> None:
+    def align(self, loader: object) -> None:
         if isinstance(loader, DataLoader):
             state = between_epochs(loader.state_dict())
             loader.load_state_dict(collectives.value_of_main(state))

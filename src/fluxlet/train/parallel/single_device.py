@@ -7,12 +7,14 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any
 
 from jax import Array
+from jax.typing import DTypeLike
 
 from fluxlet.core import Handle, Param, params_as
 from fluxlet.data import DataLoader
 from fluxlet.data.collate import ready_for_jax
 from fluxlet.placement.target import traced_platform
 from fluxlet.train.batch_arguments import Arguments, as_arguments, batch_size, check_first_batch
+from fluxlet.tree import Tree
 
 Batches = Generator[tuple[int, Arguments], None, None]
 """Each batch's size, and its arguments."""
@@ -24,7 +26,7 @@ class Strategy:
     is_main = True
     spans_processes = False
 
-    def place(self, model: Any) -> None:
+    def place(self, model: Tree) -> None:
         """Move `model`, in place, to where it trains."""
 
     def replicate(self, handles: Sequence[Handle]) -> None:
@@ -34,7 +36,7 @@ class Strategy:
         """The size of `batch`, and the batch where a step wants it."""
         return batch_size(batch), batch
 
-    def call(self, compiled: Callable[..., Any], *batch: Any) -> Any:
+    def call(self, compiled: Callable[..., Tree], *batch: Tree) -> Tree:
         """Run `compiled` on a batch from `put`."""
         return compiled(*batch)
 
@@ -50,7 +52,7 @@ class Strategy:
             for batch in own_batches:
                 yield self.put(as_arguments(batch))
 
-    def align(self, loader: Any) -> None:
+    def align(self, loader: object) -> None:
         """Make `loader` give its batches in the same order in every process."""
 
     def agree(self, value: bool, question: str) -> bool:
@@ -66,7 +68,7 @@ class Strategy:
 
     # The rest are for inside a compiled call.
 
-    def reading_params(self, dtype: Any) -> contextlib.AbstractContextManager:
+    def reading_params(self, dtype: DTypeLike | None) -> contextlib.AbstractContextManager:
         """A context in which Params read whole, and as `dtype` unless that is `None`."""
         if dtype is None:
             return contextlib.nullcontext()
@@ -80,7 +82,7 @@ class Strategy:
         """`gradient`, spread over the devices as `param` is."""
         return gradient
 
-    def whole(self, results: Any) -> Any:
+    def whole(self, results: Tree) -> Tree:
         """`results`, whole on every device."""
         return results
 
