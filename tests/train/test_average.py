@@ -1,7 +1,6 @@
 """`Trainer(ema=)`, against the formula in float64."""
 
 import copy
-import gc
 import pickle
 import weakref
 
@@ -12,9 +11,9 @@ from safetensors.numpy import load_file
 
 import fluxlet as fl
 from fluxlet import data, optim
+from fluxlet.core.tracing.collector import collector_paused
 from tests.oracle import assert_close
-from tests.train.test_callbacks import Scripted
-from tests.train.toys import StopAt, classifier, examples, loss, mean_trainer
+from tests.train.toys import Scripted, StopAt, classifier, examples, loss, mean_trainer
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -156,12 +155,9 @@ def test_it_is_pickled_with_its_trainer_and_freed_with_it():
     twin.model.set_value(2.0)
     twin.step()
     assert (twin.ema.model.value, trainer.ema.model.value) == (1.5, 0)
-    gc.disable()
-    try:
+    with collector_paused():
         kept, twin = weakref.ref(twin.ema.model), None
         assert kept() is None
-    finally:
-        gc.enable()
 
 
 def test_a_file_and_a_trainer_of_which_only_one_has_an_average(tmp_path):

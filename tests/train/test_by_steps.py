@@ -10,9 +10,8 @@ import pytest
 
 from fluxlet import data, optim
 from fluxlet.train.callbacks import Callback, CSVLogger, EarlyStopping
-from tests.train.test_callbacks import ONE, Scripted
-from tests.train.test_signals import handling
-from tests.train.toys import NUMBERS, StopAt, mean_trainer, shuffled
+from tests.processes import handling
+from tests.train.toys import NUMBERS, ONE, Scripted, StopAt, mean_trainer, shuffled
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 

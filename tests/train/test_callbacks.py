@@ -8,21 +8,9 @@ import pytest
 import fluxlet as fl
 from fluxlet import optim
 from fluxlet.train.callbacks import Callback, CSVLogger, EarlyStopping, ReduceOnPlateau, TensorBoard
-from tests.train.toys import mean_trainer
+from tests.train.toys import ONE, Scripted, mean_trainer
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
-
-ONE = [np.float32([1])]
-
-
-class Scripted:
-    """A loader whose one batch is the next of `values` at each pass."""
-
-    def __init__(self, *values):
-        self.values = list(values)
-
-    def __iter__(self):
-        yield np.float32([self.values.pop(0)])
 
 
 def test_callbacks_get_floats_in_order():

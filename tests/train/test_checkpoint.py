@@ -10,6 +10,8 @@ from fluxlet import nn, optim
 from tests.oracle import assert_close
 from tests.train.toys import NUMBERS, classifier, examples, loss, mean_trainer, shuffled, snapshot
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 VERSION_1 = Path(__file__).with_name("trainer_v1.safetensors")
 
 

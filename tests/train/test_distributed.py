@@ -1,49 +1,27 @@
 import json
 import socket
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from contextlib import ExitStack
 
 import jax
 import pytest
 
 import fluxlet as fl
 from tests.oracle import assert_close
+from tests.processes import address_of, free_address, started
 from tests.train.toys import convolutional, optax_run, picture_run, stream_run
-
-
-def address_of(server):
-    return f"127.0.0.1:{server.getsockname()[1]}"
-
-
-def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return address_of(server)
 
 
 def run_pair(folder, *extra):
     """Each process's exit status and standard error."""
-    address = free_address()
-    logs, processes = [folder / f"{rank}.log" for rank in range(2)], []
-    try:
+    address, logs = free_address(), [folder / f"{rank}.log" for rank in range(2)]
+    with ExitStack() as stack:
+        processes = []
         for rank, log in enumerate(logs):
-            command = [
-                sys.executable,
-                "-m",
-                "tests.train.two_processes",
-                address,
-                str(rank),
-                folder,
-            ]
-            with log.open("w") as file:
-                root = Path(__file__).parents[2]
-                processes.append(subprocess.Popen([*command, *extra], cwd=root, stderr=file))
+            streams = {"stdout": None, "stderr": stack.enter_context(log.open("w"))}
+            child = started("train.two_processes", address, rank, folder, *extra, **streams)
+            processes.append(stack.enter_context(child))
         return [process.wait(600) for process in processes], [log.read_text() for log in logs]
-    finally:
-        for process in processes:
-            process.kill()
-            process.wait()
 
 
 def test_two_processes_match_one_after_one_dies_and_both_restart(tmp_path):

@@ -7,14 +7,11 @@ import pytest
 
 import fluxlet as fl
 from fluxlet import losses, nn, ops, optim
+from tests.train.toys import mse
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 X, Y = np.random.default_rng(0).standard_normal((2, 4, 4)).astype(np.float32)
-
-
-def mse(model, x, y):
-    return losses.mse(model(x), y)
 
 
 def trainer_of(*middle, loss=mse, **options):

@@ -4,11 +4,9 @@ import pytest
 import fluxlet as fl
 from fluxlet import data, optim
 from tests.oracle import assert_close, normal
-from tests.train.toys import StopAt, classifier, examples, loss, mean_trainer, snapshot
+from tests.train.toys import NUMBERS, StopAt, classifier, examples, loss, mean_trainer, snapshot
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
-
-NUMBERS = np.arange(10, dtype=np.float32)
 
 
 def test_fit_learns_and_reports(capsys):

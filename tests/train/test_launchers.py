@@ -7,7 +7,7 @@ import jax
 import pytest
 
 import fluxlet as fl
-from tests.train.test_distributed import free_address
+from tests.processes import free_address
 
 
 def open_mpi(rank, count, here=None):

@@ -1,4 +1,3 @@
-import gc
 import subprocess
 import sys
 import threading
@@ -9,6 +8,7 @@ import pytest
 
 import fluxlet as fl
 from fluxlet import nn, optim
+from fluxlet.core.tracing.collector import collector_paused
 from fluxlet.train.step import Step
 from tests.train.toys import NUMBERS, mean_trainer, shuffled, snapshot
 
@@ -86,11 +86,8 @@ def test_a_dropped_trainer_is_freed_without_the_cycle_collector(tmp_path):
         trainer.fit(ONES, validation=ONES, checkpoint=tmp_path / "run")
         return list(map(weakref.ref, [trainer.model.weight, *trainer.optimizer.state.values()]))
 
-    gc.disable()
-    try:
+    with collector_paused():
         assert {handle() is None for handle in handles_of_a_dropped_trainer()} == {True}
-    finally:
-        gc.enable()
 
 
 def test_a_rerun_warns_of_each_setting_that_the_file_replaces(tmp_path):

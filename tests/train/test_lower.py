@@ -8,6 +8,8 @@ import fluxlet as fl
 from fluxlet import losses, nn, optim
 from tests.oracle import normal
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 X, Y = normal(4, 3), normal(4, 2)
 
 

@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 
 import fluxlet as fl
-from fluxlet import losses, nn, ops, optim
+from fluxlet import nn, ops, optim
 from fluxlet.ops.kernels.cpu import library
 from fluxlet.train.inspection import profile as measuring
 from fluxlet.train.inspection import timeline
 from fluxlet.train.inspection.hlo import Hlo
 from fluxlet.train.inspection.timeline import IDLE, Span
+from tests.train.toys import mse
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -39,10 +40,6 @@ ENTRY %main (x: f32[4]) -> f32[4] {
 def _few_steps(monkeypatch):
     monkeypatch.setattr(measuring, "_SECONDS_A_ROUND", 0)
     monkeypatch.setattr(measuring, "_ROUNDS", 2)
-
-
-def mse(model, x, y):
-    return losses.mse(model(x), y)
 
 
 class Repeated(fl.Module):

@@ -14,7 +14,7 @@ import fluxlet as fl
 from fluxlet import data, losses, nn, optim
 from fluxlet.core.compiler import loop
 from fluxlet.train import quiet_steps
-from tests.train.test_signals import handling
+from tests.processes import handling
 from tests.train.toys import classifier, examples, mean_trainer, snapshot
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU loops")

@@ -1,8 +1,6 @@
 import copy
 import signal
 import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,14 +9,9 @@ from safetensors.numpy import load_file
 import fluxlet as fl
 from fluxlet import optim
 from tests.oracle import assert_close
+from tests.processes import started
 from tests.train import killed_run
-from tests.train.toys import (
-    NUMBERS,
-    StopAt,
-    mean_trainer,
-    shuffled,
-    snapshot,
-)
+from tests.train.toys import NUMBERS, StopAt, mean_trainer, shuffled, snapshot
 
 
 def order_sensitive():
@@ -27,12 +20,9 @@ def order_sensitive():
 
 def test_a_run_that_is_killed_and_restarted_ends_bit_identical(tmp_path, capsys):
     unbroken = killed_run.run(tmp_path / "unbroken")
-    command = [sys.executable, "-m", "tests.train.killed_run", tmp_path / "run", "27"]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, cwd=Path(__file__).parents[2], **pipes) as process:
+    with started("train.killed_run", tmp_path / "run", 27, stdin=subprocess.PIPE) as process:
         # It saves next: in its second phase, mid-epoch and mid-accumulation.
         reached = any(line == "26\n" for line in process.stdout)
-        process.kill()
     assert (reached, process.returncode) == (True, -signal.SIGKILL)
     resumed = killed_run.run(tmp_path / "run", seed=1)
     assert capsys.readouterr().err.count("Resuming from") == 1

@@ -5,8 +5,7 @@ from safetensors.numpy import load_file
 import fluxlet as fl
 from fluxlet import optim
 from fluxlet.train.callbacks import EarlyStopping, SaveBest
-from tests.train.test_callbacks import ONE, Scripted
-from tests.train.toys import classifier, examples, loss, mean_trainer
+from tests.train.toys import ONE, Scripted, classifier, examples, loss, mean_trainer
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 

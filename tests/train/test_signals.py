@@ -1,16 +1,13 @@
 import os
 import signal
-import socket
-import subprocess
-import sys
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
 
 import fluxlet as fl
 from fluxlet import data, optim
+from tests.processes import free_address, handling, started
 from tests.train import signalled_run
 from tests.train.signalled_run import steps_in
 from tests.train.toys import NUMBERS, mean_trainer, shuffled, snapshot
@@ -21,43 +18,22 @@ pytestmark = [
 ]
 
 
-@contextmanager
-def started(module, *arguments):
-    command = [sys.executable, "-m", f"tests.train.{module}", *map(str, arguments)]
-    options = {"cwd": Path(__file__).parents[2], "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, **options) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
-
-
-@contextmanager
-def handling(number, handler):
-    previous = signal.signal(number, handler)
-    try:
-        yield
-    finally:
-        signal.signal(number, previous)
-
-
 def test_runs_under_random_signals_end_bit_identical():
-    with started("signal_stress", "--signals", 100, "--fatal", 3, "--seed", 1) as stress:
+    with started("train.signal_stress", "--signals", 100, "--fatal", 3, "--seed", 1) as stress:
         assert (stress.communicate()[0].count("bit-identical"), stress.returncode) == (2, 0)
 
 
 def test_sigterm_saves_after_the_step_and_then_ends_the_process(tmp_path):
-    with started("terminated_run", tmp_path / "run") as run:
+    with started("train.terminated_run", tmp_path / "run") as run:
         assert (run.communicate()[0], run.returncode) == ("7\n", -signal.SIGTERM)
     assert (steps_in(tmp_path / "run"), os.listdir(tmp_path)) == (7, ["run"])
 
 
 def test_sigterm_to_one_process_saves_and_ends_them_all(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        address = f"127.0.0.1:{server.getsockname()[1]}"
+    address = free_address()
     with ExitStack() as stack:
         runs = [
-            stack.enter_context(started("terminated_run", tmp_path / "run", address, rank))
+            stack.enter_context(started("train.terminated_run", tmp_path / "run", address, rank))
             for rank in range(2)
         ]
         ends = {(int(run.communicate(timeout=600)[0].split()[-1]), run.returncode) for run in runs}

@@ -1,5 +1,4 @@
 import copy
-import gc
 import signal
 
 import jax
@@ -9,7 +8,9 @@ import pytest
 
 import fluxlet as fl
 from fluxlet import losses, nn, ops, optim
+from fluxlet.core.tracing.collector import collector_paused
 from tests.oracle import assert_close, normal
+from tests.processes import handling
 from tests.train.toys import classifier, examples, loss, mean_trainer, snapshot
 
 
@@ -313,14 +314,13 @@ def test_bad_options_are_refused_by_name(options, error):
 
 @pytest.fixture
 def alarm_is_ctrl_c():
-    on_alarm = signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
     # A background job starts with SIGINT ignored, and a collector's callback would swallow one.
-    on_interrupt = signal.signal(signal.SIGINT, signal.default_int_handler)
-    gc.disable()
-    yield
-    gc.enable()
-    signal.signal(signal.SIGINT, on_interrupt)
-    signal.signal(signal.SIGALRM, on_alarm)
+    with (
+        handling(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT)),
+        handling(signal.SIGINT, signal.default_int_handler),
+        collector_paused(),
+    ):
+        yield
 
 
 @pytest.mark.usefixtures("alarm_is_ctrl_c")

@@ -4,6 +4,8 @@ import pytest
 import fluxlet as fl
 from fluxlet import data, losses, nn, optim
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 X = np.arange(6, dtype=np.float32)[:, None] / 6
 WORDS = ["a", "bb", "ccc", "dddd", "eeeee", "ffffff"]
 COLUMNS = {

@@ -11,6 +11,7 @@ from fluxlet import data, losses, nn, ops, optim
 from tests.oracle import normal
 
 NUMBERS = np.arange(10, dtype=np.float32)
+ONE = [np.float32([1])]
 FEW, MANY, NONE = (np.int32([row]) for row in ([0, -100, -100, -100], [1] * 4, [-100] * 4))
 
 
@@ -28,6 +29,10 @@ def classifier(dropout=0.0, seed=0):
 def loss(model, x, y):
     logits = model(x)
     return losses.cross_entropy(logits, y), {"accuracy": losses.accuracy(logits, y)}
+
+
+def mse(model, x, y):
+    return losses.mse(model(x), y)
 
 
 def mean_trainer(rule, start=0.0, dtype=np.float32, **options):
@@ -55,6 +60,16 @@ def snapshot(trainer):
     """Every array of the model and the optimiser, as bytes."""
     arrays = fl.state({"model": trainer.model, "optimizer": trainer.optimizer.state})
     return {name: np.asarray(array).tobytes() for name, array in arrays.items()}
+
+
+class Scripted:
+    """A loader whose one batch is the next of `values` at each pass."""
+
+    def __init__(self, *values):
+        self.values = list(values)
+
+    def __iter__(self):
+        yield np.float32([self.values.pop(0)])
 
 
 class StopAt(fl.callbacks.Callback):

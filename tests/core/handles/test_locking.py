@@ -12,6 +12,7 @@ import pytest
 import fluxlet as fl
 from fluxlet.core import atomic
 from tests.core.models import Counter
+from tests.processes import handling
 
 
 def test_readers_beside_a_training_loop_see_whole_steps():
@@ -64,15 +65,12 @@ def test_an_interrupt_waits_for_the_end_of_the_block_and_reaches_the_users_handl
     def handler(*_):
         events.append("interrupt")
 
-    previous = signal.signal(signal.SIGINT, handler)
-    try:
+    with handling(signal.SIGINT, handler):
         with atomic():
             with atomic():
                 signal.raise_signal(signal.SIGINT)
             events.append("end")
         assert signal.getsignal(signal.SIGINT) is handler
-    finally:
-        signal.signal(signal.SIGINT, previous)
     assert events == ["end", "interrupt"]
 
 

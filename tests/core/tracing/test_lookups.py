@@ -8,8 +8,6 @@ import pytest
 from fluxlet.core.tracing.lookups import lookups_behind
 from tests.oracle import assert_close, normal
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 TABLE, IDS = normal(6, 2, 3), np.int32([5, -2, 0, 5, 9, -8])
 
 

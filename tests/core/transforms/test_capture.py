@@ -9,8 +9,6 @@ from numpy.testing import assert_allclose
 import fluxlet as fl
 from fluxlet import nn, ops
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 X = np.random.default_rng(0).standard_normal((3, 4)).astype(np.float32)
 
 
