@@ -199,6 +199,19 @@ def test_a_rerun_finds_its_place_in_an_iterator_that_calls_share(new, kill, firs
 
 
 @pytest.mark.filterwarnings("ignore:fit made no update")
+def test_a_rerun_warns_once_that_a_new_iterator_may_continue_a_skipped_one(new, tmp_path):
+    def script(calls):
+        trainer, stream = new(), iter(NUMBERS[:, None])
+        for _ in range(calls):
+            trainer.fit(itertools.islice(stream, 2), checkpoint=tmp_path / "run", progress=False)
+
+    script(2)
+    with pytest.warns(UserWarning, match="skipped 4 batches of the iterators") as caught:
+        script(4)
+    assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("ignore:fit made no update")
 def test_a_rerun_neither_reads_nor_keeps_an_iterator_that_it_skips(new, tmp_path):
     def batches(rows):
         read.append(len(rows))

@@ -1,6 +1,7 @@
 """Where an iterator would stand, had a rerun not skipped the calls of `fit` that read it."""
 
 import sys
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ class SkippedBatches:
 
     def __init__(self) -> None:
         self._accounts: dict[int, _Account] = {}
+        self._unread = 0  # Of all iterators, forgotten ones included, since the last warning.
 
     def add(self, loader: object, skipped: int, read: int) -> None:
         """Note a replayed call. This run itself has `read` so many of the pass that is open."""
@@ -24,9 +26,20 @@ class SkippedBatches:
         held = {key: a for key, a in self._accounts.items() if sys.getrefcount(a.iterator) > 2}
         if isinstance(loader, Iterator):
             held.setdefault(id(loader), _Account(loader, 0, read)).skipped += skipped
+            self._unread += skipped
         self._accounts = held
 
     def take(self, loader: object, done: int) -> int:
         """How many batches to drop from `loader`, when `done` of its pass have been trained on."""
         account = self._accounts.pop(id(loader), None)
+        self._unread -= account.skipped if account else 0
+        if self._unread > 0 and isinstance(loader, Iterator):
+            warnings.warn(
+                f"Resuming skipped {self._unread:,} batches of the iterators of earlier calls of "
+                "fit, without reading them. If this call's iterator continues one of those, as "
+                "islice(stream, n) does, it repeats their batches. In that case give each call the "
+                "stream itself: fit(stream, steps=n).",
+                stacklevel=2,
+            )
+            self._unread = 0
         return done if account is None else max(account.skipped, done - account.read)
