@@ -6,7 +6,7 @@ import pytest
 import fluxlet as fl
 from fluxlet import losses, nn
 from tests.models.folders import save_bert, save_gpt2, save_llama
-from tests.nn.test_low_rank import moved, training
+from tests.nn.adapters import moved, training
 
 torch, peft, transformers = map(pytest.importorskip, ("torch", "peft", "transformers"))
 pytestmark = pytest.mark.usefixtures("quick_compilation")

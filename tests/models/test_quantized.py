@@ -14,7 +14,7 @@ from tests.models.folders import (
     save_vision,
     save_whisper,
 )
-from tests.nn.test_low_rank import moved, training
+from tests.nn.adapters import moved, training
 from tests.oracle import assert_close, kernels_in, normal
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")

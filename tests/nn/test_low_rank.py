@@ -13,21 +13,9 @@ import pytest
 import fluxlet as fl
 from fluxlet import losses, nn, ops, optim
 from fluxlet.optim.optimizer import pipeline_of
+from tests.nn.adapters import moved, training
 
 X = np.random.default_rng(0).standard_normal((4, 5, 8), np.float32)
-
-
-def moved(model):
-    """With adapters that are no longer zero."""
-    rng = np.random.default_rng(1)
-    for path, param in fl.params(model).items():
-        if path.endswith("lora.b"):
-            param.set_value(rng.normal(0, 0.3, param.shape))
-    return model
-
-
-def training(model):
-    return [path for path, param in fl.params(model).items() if param.trainable]
 
 
 def blocks():

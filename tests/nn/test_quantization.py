@@ -12,7 +12,7 @@ import pytest
 import fluxlet as fl
 from fluxlet import losses, nn, ops, optim
 from fluxlet.nn.quantization import dequantized
-from tests.nn.test_low_rank import moved, training
+from tests.nn.adapters import moved, training
 from tests.oracle import assert_close, kernels_in, normal
 
 IDS = np.random.default_rng(0).integers(40, size=(4, 6))

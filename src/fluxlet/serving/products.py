@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from fluxlet.core import Node, Operation, Replacement, Value
-from fluxlet.ops.activations import FUSABLE
+from fluxlet.ops.activations import FUSABLE, activation_name
 from fluxlet.ops.kernels.conv.epilogue import convolve_bias_relu
 from fluxlet.ops.kernels.conv.problem import Convolution
 from fluxlet.ops.kernels.dense import dense
@@ -72,8 +72,7 @@ def _read(node: Node) -> Product | None:
         return Product(*node.inputs, **options)
     if node.kind is dense:
         x, w, bias = node.inputs
-        names = {function: name for name, function in FUSABLE.items()}
-        activation = names.get(options["activation"], "identity")
+        activation = activation_name(options["activation"])
         return Product(x, w, bias, transposed=options["transposed"], activation=activation)
     if inputs := convolution_inputs(node):
         x, w, bias = inputs
