@@ -65,6 +65,8 @@ class Pretrained(Module):
     """What starts the stored name of each array outside the head, if there is a head."""
     _spellings: ClassVar[dict[str, str]] = {}
     """Runs of a path's parts, and what the file calls them. They are replaced in this order."""
+    _module_spellings: ClassVar[dict[str, tuple[str, ...]]] = {}
+    """Runs of a stored name that transformers renames as it loads. Several share out its rows."""
     _unused: ClassVar[tuple[str, ...]] = ()
     """Patterns of stored names that the model does without, such as buffers of constants."""
     _may_be_new: ClassVar[tuple[str, ...]] = ()

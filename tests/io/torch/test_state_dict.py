@@ -1,3 +1,4 @@
+import functools
 import re
 
 import jax.numpy as jnp
@@ -147,7 +148,9 @@ PRETRAINED = [
     (save_t5, "T5ForConditionalGeneration"),
     (folders.save_whisper, "WhisperForConditionalGeneration"),
     (save_vision, "ViTForImageClassification"),
+    (save_vision, "ViTModel"),
     (save_vision, "Dinov2Model"),
+    (functools.partial(save_vision, use_swiglu_ffn=True), "Dinov2ForImageClassification"),
     (save_vision, "ConvNextForImageClassification"),
     (save_vision, "ResNetForImageClassification"),
     (folders.save_resnet, 18),
@@ -157,8 +160,6 @@ PRETRAINED = [
 @pytest.mark.parametrize(("save", "kind"), PRETRAINED, ids=[str(kind) for _, kind in PRETRAINED])
 def test_a_pretrained_model_has_the_state_dict_that_it_came_from(save, kind, tmp_path):
     expected = {name: tensor.numpy() for name, tensor in save(tmp_path, kind).state_dict().items()}
-    if kind in ("ViTForImageClassification", "Dinov2Model"):  # transformers renames on loading.
-        expected = load_file(tmp_path / "model.safetensors")
     model = fl.models.load(tmp_path)
     np.testing.assert_equal(fl.to_torch(model), expected)
     doubled = {name: 2 * array for name, array in expected.items()}

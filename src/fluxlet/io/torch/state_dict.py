@@ -31,7 +31,7 @@ def to_torch(
 
     The arrays are copies, and a tied weight is under each of its names. Adapters are merged, and
     quantized and bfloat16 weights become floats that `torch.from_numpy` takes. A model from
-    `fl.models.load` gets the names that its file had.
+    `fl.models.load` gets the names that transformers' own class has.
 
     Args:
         model: The model.

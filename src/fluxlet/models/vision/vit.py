@@ -33,6 +33,12 @@ def _network(config: Config, size: int, hidden: int) -> nn.Chain:
     return nn.Chain(up=up, down=nn.Dense(hidden, size, init=blank))
 
 
+_ATTENTION_IN_MODULES = {
+    **{f"attention.{name}": (f"{name[0]}_proj",) for name in ("query", "key", "value")},
+    "attention.output.dense": ("attention.o_proj",),
+}
+
+
 class ViT(ImageModel):
     """Normalised images, `(N, H, W, channels)`, to logits, or with no head to the last states."""
 
@@ -54,6 +60,11 @@ class ViT(ImageModel):
         "norm": "layernorm",
         "pooler": "pooler.dense",
         "head": "classifier",
+    }
+    _module_spellings: ClassVar = _ATTENTION_IN_MODULES | {
+        "encoder.layer": ("layers",),
+        "intermediate.dense": ("mlp.fc1",),
+        "output.dense": ("mlp.fc2",),
     }
     _default_patch: ClassVar[int] = 16
     _default_eps: ClassVar[float] = 1e-12
@@ -162,6 +173,10 @@ class Dinov2(ViT):
         "mlp_norm": "norm2",
         "after_attention.layers.scale.weight": "layer_scale1.lambda1",
         "after_mlp.layers.scale.weight": "layer_scale2.lambda1",
+    }
+    _module_spellings: ClassVar = _ATTENTION_IN_MODULES | {
+        "weights_in": ("gate_proj", "up_proj"),
+        "weights_out": ("down_proj",),
     }
     _default_patch, _default_eps, _head_width = 14, 1e-6, 2
 
