@@ -252,3 +252,16 @@ def test_an_equation_knows_its_scopes_and_its_line():
     equations = jax.make_jaxpr(jax.grad(scoped))(1.0).eqns
     assert set(map(internals.name_of, equations)) == {"jvp(part)", "transpose(jvp(part))"}
     assert (__file__, scoped.__code__.co_firstlineno + 2) in internals.lines_of(equations[0])
+
+
+def test_unequal_symbolic_sizes_are_reported_with_the_frame_that_compares_them():
+    (n,), seen = jax.export.symbolic_shape("n"), []
+
+    def watcher(size, other, frame):
+        if frame.f_code.co_filename == __file__:
+            seen.append((str(size), other))
+
+    with internals.watching_unequal_sizes(watcher):
+        assert [n == 1, n != 2, n + 1 == 1 + n, (n,) == (3,)] == [False, True, True, False]
+    assert n != 4
+    assert seen == [("n", 1), ("n", 2), ("n", 3)]

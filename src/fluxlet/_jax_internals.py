@@ -7,9 +7,10 @@ then says which one broke. The linter keeps `jax.core` and `jax._src` out of eve
 import functools
 import operator
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
-from types import CodeType
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from types import CodeType, FrameType
 from typing import Any, TypeAlias
 
 import jax
@@ -279,6 +280,38 @@ def lower_argmax_within(block: Callable[[ArrayType], AbstractContextManager[None
     for primitive in rules.keys() & {jax.lax.argmax_p, jax.lax.argmin_p}:
         wrapped = functools.partial(lower, rules[primitive].rule)
         mlir.register_lowering(primitive, wrapped, inline=rules[primitive].inline)
+
+
+# Symbolic sizes. JAX calls two of them unequal if it cannot tell, and has no way to report that.
+
+SizeWatcher: TypeAlias = Callable[[Any, Any, FrameType], None]
+_size_watcher: ContextVar[SizeWatcher | None] = ContextVar("size_watcher", default=None)
+
+
+@contextmanager
+def watching_unequal_sizes(watcher: SizeWatcher) -> Iterator[None]:
+    """A block that calls `watcher(size, other, the comparing frame)` for each unequal pair."""
+    _wrap_size_comparisons()
+    token = _size_watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _size_watcher.reset(token)
+
+
+@functools.cache
+def _wrap_size_comparisons() -> None:
+    kind: Any = type(jax.export.symbolic_shape("n")[0])
+    are_equal = kind.__eq__
+
+    def compare(size: Any, other: Any, *, equal: bool) -> bool:
+        result = are_equal(size, other)
+        if not result and (watcher := _size_watcher.get()):
+            watcher(size, other, sys._getframe(2))
+        return result == equal
+
+    kind.__eq__ = lambda size, other: compare(size, other, equal=True)
+    kind.__ne__ = lambda size, other: compare(size, other, equal=False)
 
 
 # Clusters.

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from fluxlet.io.export.free_sizes import doubtful_comparisons, warn_of
 from fluxlet.io.export.tracing import keeping_width, with_any_batch, with_fixed_weights
 
 _PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
@@ -41,5 +42,7 @@ def export(
     if isinstance(platforms, str) or not platforms or not set(platforms) <= set(_PLATFORMS):
         raise ValueError(f"platforms must be a list of some of {_PLATFORMS}; got {platforms!r}.")
     inputs = with_any_batch(example, "fl.export(model, x)")
-    with keeping_width(inputs):
-        return jax.export.export(jax.jit(with_fixed_weights(model)), platforms=platforms)(*inputs)
+    with keeping_width(inputs), doubtful_comparisons() as comparisons:
+        result = jax.export.export(jax.jit(with_fixed_weights(model)), platforms=platforms)(*inputs)
+    warn_of(comparisons)
+    return result

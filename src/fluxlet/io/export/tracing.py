@@ -1,7 +1,7 @@
 """What every export traces: a model in test mode, on a batch of any size."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -9,6 +9,7 @@ import jax
 from fluxlet.core import as_array, eagerly, mode
 from fluxlet.core.arrays import x64_if
 from fluxlet.core.handles.frames import Frame
+from fluxlet.io.export.free_sizes import explaining_free_sizes
 
 
 def with_fixed_weights(model: Callable[..., Any]) -> Callable[..., Any]:
@@ -18,7 +19,7 @@ def with_fixed_weights(model: Callable[..., Any]) -> Callable[..., Any]:
         # A frame outside JAX's trace reads the weights as constants, and catches any write.
         with eagerly():
             frame = Frame()
-        with mode(False), _explaining_free_sizes():
+        with mode(False), explaining_free_sizes():
             outputs = frame.run(model, *inputs)
         if frame.written:
             raise ValueError(
@@ -29,19 +30,6 @@ def with_fixed_weights(model: Callable[..., Any]) -> Callable[..., Any]:
         return outputs
 
     return forward
-
-
-@contextmanager
-def _explaining_free_sizes() -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, jax.errors.InconclusiveDimensionOperation) as error:
-        if not isinstance(error, TypeError) or "_DimExpr" in str(error):
-            error.add_note(
-                "In an export the batch size is a symbol, not an int. Write x.shape[0] for len(x), "
-                "or fix the size by giving a jax.ShapeDtypeStruct as the example."
-            )
-        raise
 
 
 def keeping_width(inputs: Any) -> AbstractContextManager[None]:

@@ -43,7 +43,7 @@ GROUPS = {
         jnp.round(i / 2) + lax.round(i / 2)
         jnp.nan_to_num(jnp.log(x)) + jnp.isfinite(jnp.sqrt(x)).astype(np.float32)
         jax.nn.gelu(x) + jax.nn.softplus(x) + jax.nn.elu(x) + jax.nn.log_sigmoid(x)
-        jnp.log(jax.nn.sigmoid(9 * x))
+        jnp.log(jax.nn.sigmoid(9 * x)), jnp.log(lax.erfc(3 * x)), jnp.arctan2(x / 0, x[::-1] / 0)
         ops.mish(x) + ops.selu(x) + ops.hard_swish(x) + ops.gelu_tanh(x) + ops.swish(x)
     """,
     "integers": """
@@ -55,6 +55,11 @@ GROUPS = {
         (i.astype(np.uint8) + np.uint8(3)).max(1)
         jax.nn.one_hot(i, 5)
         i @ i.T
+        jnp.where(i != 0, 7 // i, 0), 7 % i, lax.div(i, i[::-1]), lax.rem(i, i[::-1])
+        lax.div(i * 0 + -(2**31), jnp.sign(i)), lax.rem(i * 0 + -(2**31), jnp.sign(i))
+        [(jnp.log(x) * 1e10).astype(kind) for kind in ("i4", "u4")], (300 * x).astype("u1")
+        (i * 2**28).sum(1), (999 * i + 1).prod(1)
+        -i.astype("u1") // 3, jnp.pad(jnp.where(i > 0, i.astype("i2"), 3).clip(2) << 14, 1)
     """,
     "reductions": """
         x.mean((0, 1)) + x.var((0, 1)) + x.max((0, 1)) + x.min((0, 1)) + x.prod((0, 1))
@@ -78,6 +83,7 @@ GROUPS = {
         jnp.pad(x, ((0, 1), (2, 0), (1, 1)), constant_values=3)
         lax.pad(x, 1.0, ((0, 0, 0), (1, -1, 2), (-1, 0, 1)))
         jnp.pad(x, ((0, 0), (0, 0), (2, 1)), "reflect")
+        jnp.pad(x, ((0, 0), (2, 1), (0, 0)), "edge")
         jnp.tile(x, (2, 1, 2)) + jnp.repeat(jnp.repeat(x, 2, 0), 2, 2)
         jnp.roll(x, 1, 2) + jnp.tril(x) + jnp.zeros_like(x)
         jnp.arange(x.shape[1]) * x.shape[0] + (x.shape[1] - 9) // 2
@@ -111,6 +117,7 @@ GROUPS = {
         lax.dynamic_update_slice(x, x[:1, :1, :2] * 3, (0, i[0, 1], i[0, 0]))
         x.at[:, 0].set(1.0).at[..., 1:3].multiply(2.0)
         W.at[i].add(x[..., :1]) + W.at[i].max(x[..., :1]) + W.at[i].min(x[..., :1], mode="clip")
+        W.at[i].max(jnp.log(x[..., :1])), (W > 0).at[i].min(x[..., :1] > 0)
         jax.vmap(lambda rows, ids: jax.ops.segment_sum(rows, ids, 3))(x, i)
     """,
     "control": """
@@ -125,6 +132,7 @@ GROUPS = {
     """,
     "ops": """
         ops.max_pool(x[..., None], (1, 2), return_indices=True)
+        [ops.max_pool(y, (2,), stride=1) for y in (x, jnp.log(x), jnp.log(ops.relu(x)))]
         jax.vmap(lambda w: ops.conv(x, w, groups=2, padding="same"))(jnp.stack([FILTER, -FILTER]))
         ops.attention(*[x.reshape(*i.shape, 2, 2)] * 3, mask=i[:, None, :, None] > 0)
         ops.attention(x[..., None], *[x[..., :2, None]] * 2, key_lengths=i[:, 0] % 3, causal=True)

@@ -57,6 +57,35 @@ def test_sizes_that_should_agree_are_checked_not_broadcast(tmp_path):
         run(session, normal(4, 3), normal(1, 3))
 
 
+def test_a_length_of_one_may_leave_arrays_empty(tmp_path):
+    def model(ids):
+        rest = ids[:, 1:]
+        sums = jax.lax.scan(lambda total, row: (total + row, total), ids[:, 0], rest.T)
+        return sums, (rest > 0).any(1), (rest > 0).all(1), rest.T[None]
+
+    session = exported(tmp_path, model, np.ones((2, 3), int))
+    assert_agrees(session, model, np.ones((3, 1), int))
+
+
+def test_a_branch_on_a_free_size_is_warned_of(tmp_path):
+    def model(ids):
+        return -ids if ids.shape[0] != 0 and ids.shape[1:] == (3,) else ids
+
+    with pytest.warns(UserWarning, match=r"length with 3 at .*test_export\.py:\d+") as caught:
+        fl.export_onnx(tmp_path / "model.onnx", model, np.ones((2, 3), int))
+    assert [warning.filename for warning in caught] == [__file__]
+    with pytest.warns(UserWarning, match="batch with 1 .*ShapeDtypeStruct"):
+        fl.export(lambda x: x if x.shape[0] != 1 else -x, normal(1, 3))
+
+
+def test_two_lengths_stay_one_if_the_model_asks_whether_they_are_equal(tmp_path):
+    def model(ids, mask):
+        return ids * mask if mask.shape == ids.shape else ids
+
+    session = exported(tmp_path, model, *np.ones((2, 1, 3), int))
+    assert_agrees(session, model, np.ones((2, 4), int), np.zeros((2, 4), int))
+
+
 def test_bags_of_any_number_and_size(tmp_path):
     bag, sizes = nn.EmbeddingBag(5, 2), jax.export.symbolic_shape("ids, bags")
     session = exported(tmp_path, bag, *(jax.ShapeDtypeStruct((n,), np.int32) for n in sizes))

@@ -4,7 +4,7 @@ import pytest
 import fluxlet as fl
 from fluxlet import nn
 from fluxlet.models.pretrained import ARCHITECTURES
-from tests.io.export.onnx.runtime import assert_agrees, exported, operators_in
+from tests.io.export.onnx.runtime import assert_agrees, exported, operators_in, run
 from tests.models import folders
 from tests.models.comparison import padded_batch
 from tests.models.folders import save_t5, save_vision
@@ -62,9 +62,11 @@ def test_whisper_takes_any_length_of_text(tmp_path):
 def test_images_in_any_number(family, tmp_path):
     save_vision(tmp_path, VISION[family])
     model, images = fl.models.load(tmp_path), normal(3, 16, 24, 3)
-    assert_agrees(exported(tmp_path, model, images[:1]), model, images)
+    assert_agrees(session := exported(tmp_path, model, images[:1]), model, images)
     if family == "resnet":  # The layout changes on the way in and out, and not between layers.
         assert operators_in(tmp_path).count("Transpose") == 2
+        images[1, 5, 5] = np.nan
+        assert np.isnan(run(session, images)[0]).any(1).tolist() == [False, True, False]
 
 
 def test_adapters_on_a_quantized_model(tmp_path):

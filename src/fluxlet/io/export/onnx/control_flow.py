@@ -9,7 +9,7 @@ import onnx_ir as ir
 from jax.extend.core import JaxprEqn
 
 from fluxlet._jax_internals import bodies_of, scan_inputs
-from fluxlet.io.export.onnx.graph import Graph, Untranslatable, Value, typed
+from fluxlet.io.export.onnx.graph import Graph, Untranslatable, Value, may_be_empty, typed
 from fluxlet.io.export.onnx.shapes import flipped
 from fluxlet.io.export.onnx.translation import direct, translate
 
@@ -100,7 +100,13 @@ def _scan(graph: Graph, equation: JaxprEqn, *inputs: Value) -> list[Value]:
         _finish(graph, body, [flag, *results], [_FLAG, *kinds])
     start = graph.sizes.scalar(params["length"]), graph.constant(True), *(inputs[i] for i in carry)
     results = graph.ops("Loop", start, len(kinds), body=body)
-    return [*results[:carried], *map(in_order, results[carried:])]
+    stacks = results[carried:]
+    if may_be_empty((params["length"],)):  # With no step, a Loop cannot tell their free sizes.
+        shapes = (graph.sizes.vector(kind.shape) for kind in _kinds(equation.outvars[carried:]))
+        stacks = [
+            graph.op("Reshape", *pair, allowzero=1) for pair in zip(stacks, shapes, strict=True)
+        ]
+    return [*results[:carried], *map(in_order, stacks)]
 
 
 def _kinds(variables: Sequence[Any]) -> list[Any]:

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from fluxlet.io.export.onnx.graph import Graph, Value
+from fluxlet.io.export.onnx.graph import Graph, Value, is_narrow
 from fluxlet.io.export.onnx.translation import Equation, direct, node, rewrite
+from fluxlet.ops.dtypes import widened
 
 _SAME_NAME = "abs acos acosh add asin asinh atan atanh ceil cos cosh div erf exp floor log mul neg"
 _OPERATORS = {
@@ -32,6 +33,10 @@ def _each_entry(
     operands, shapes = zip(
         *(graph.expansions.get(x, (x, v.aval.shape)) for x, v in pairs), strict=True
     )
+    operands = tuple(
+        graph.cast(x, np.int32) if is_narrow(v.aval.dtype) else x
+        for x, v in zip(operands, equation.invars, strict=True)
+    )
     arrays = [x for x, shape in zip(operands, shapes, strict=True) if shape]
     if order := _shared_order(graph, arrays):
         back = np.argsort(order).tolist()
@@ -39,7 +44,9 @@ def _each_entry(
         result = graph.transposed(build(graph, equation, *sources), order)
     else:
         result = build(graph, equation, *operands)
-    return graph.expanded(result, lax.broadcast_shapes(*shapes), equation.outvars[0].aval.shape)
+    kind = equation.outvars[0].aval
+    result = graph.cast(result, kind.dtype) if is_narrow(kind.dtype) else result
+    return graph.expanded(result, lax.broadcast_shapes(*shapes), kind.shape)
 
 
 def _shared_order(graph: Graph, arrays: Sequence[Value]) -> tuple[int, ...] | None:
@@ -96,11 +103,11 @@ def _cast(graph: Graph, equation: Equation, x: Value) -> Value:
 
 @_elementwise("select_n")
 def _select(graph: Graph, equation: Equation, which: Value, result: Value, *cases: Value) -> Value:
-    dtype = equation.invars[0].aval.dtype
+    by_number = equation.invars[0].aval.dtype != np.bool
     for index, case in enumerate(cases, start=1):
-        chosen = (
-            which if dtype == np.bool else graph.op("Equal", which, graph.constant(index, dtype))
-        )
+        chosen = which
+        if by_number:
+            chosen = graph.op("Equal", graph.cast(which, np.int32), graph.constant(index, np.int32))
         if _is_bool(equation):  # ONNX Runtime's Where takes no booleans.
             kept = graph.op("And", graph.op("Not", chosen), result)
             result = graph.op("Or", graph.op("And", chosen, case), kept)
@@ -126,6 +133,20 @@ def _log1p(x: jax.Array, **_: Any) -> jax.Array:
     return jnp.where((total == 1) | (total == np.inf), x, jnp.log(total) * (x / (total - 1)))
 
 
+@rewrite("erfc")
+def _erfc(x: jax.Array, **_: Any) -> jax.Array:
+    """In the tail `1 - erf(x)` cancels to 0, so a continued fraction takes over."""
+    x = widened(x)
+    start, depth = (2.0, 4) if x.dtype == np.float32 else (3.0, 16)
+    tail = jnp.clip(x, start, 30.0)
+    square = tail * tail
+    fraction = square + (2 * depth + 0.5)
+    for n in range(depth, 0, -1):
+        fraction = square + (2 * n - 1.5) - n * (n - 0.5) / fraction
+    small = tail / math.sqrt(math.pi) / fraction * jnp.exp(-square)
+    return jnp.where(x > start, small, 1 - lax.erf(x))
+
+
 @rewrite("round")
 def _round(x: jax.Array, *, rounding_method: lax.RoundingMethod) -> jax.Array:
     even = node("Round", x)
@@ -137,7 +158,7 @@ def _round(x: jax.Array, *, rounding_method: lax.RoundingMethod) -> jax.Array:
 @rewrite("atan2")
 def _atan2(y: jax.Array, x: jax.Array) -> jax.Array:
     y, x = jnp.broadcast_arrays(y, x)
-    angle = jnp.where((x == 0) & (y == 0), 0, jnp.arctan(y / x))
+    angle = jnp.arctan(jnp.where(jnp.abs(x) == jnp.abs(y), jnp.sign(x) * jnp.sign(y), y / x))
     return jnp.where(_has_minus(x), jnp.where(_has_minus(y), angle - np.pi, angle + np.pi), angle)
 
 
@@ -163,6 +184,7 @@ def _shift_right_with_sign(x: jax.Array, bits: jax.Array) -> jax.Array:
 
 def _shifted(x: jax.Array, bits: jax.Array, direction: str) -> jax.Array:
     unsigned = [a.astype(f"u{x.dtype.itemsize}") for a in jnp.broadcast_arrays(x, bits)]
+    unsigned = [a.astype(np.uint32) if is_narrow(a.dtype) else a for a in unsigned]
     moved = node("BitShift", *unsigned, direction=direction)
     return jnp.where(unsigned[1] < 8 * x.dtype.itemsize, moved.astype(x.dtype), 0)
 
@@ -170,7 +192,6 @@ def _shifted(x: jax.Array, bits: jax.Array, direction: str) -> jax.Array:
 _FORMULAS: dict[str, Callable[..., jax.Array]] = {
     "cbrt": lambda x, **_: jnp.sign(x) * jnp.abs(x) ** (1 / 3),
     "clamp": lambda low, x, high: lax.min(lax.max(x, low), high),
-    "erfc": lambda x, **_: 1 - lax.erf(x),
     "exp2": lambda x, **_: jnp.exp(x * math.log(2)),
     "expm1": lambda x, **_: jnp.tanh(x / 2) * (jnp.exp(x) + 1),  # Nothing cancels near 0.
     "is_finite": lambda x: jnp.abs(x) < np.inf,

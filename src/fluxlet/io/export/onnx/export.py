@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fluxlet.io.atomic_write import FilePath, check_writable
+from fluxlet.io.export.free_sizes import warn_of
 from fluxlet.io.export.onnx.interface import traced
 
 
@@ -34,4 +35,6 @@ def export_onnx(path: FilePath, model: Callable[..., Any], *example: Any) -> Non
     except ModuleNotFoundError as error:
         raise ImportError('fl.export_onnx needs: pip install "fluxlet[onnx]"') from error
     check_writable(path)
-    file.write(path, file.model_of(traced(model, example)))
+    program = traced(model, example)
+    warn_of(program.comparisons)
+    file.write(path, file.model_of(program))

@@ -15,6 +15,7 @@ from fluxlet.io.export.onnx import (  # noqa: F401  # Each registers its rules.
     control_flow,
     elementwise,
     indexing,
+    integers,
     layers,
     products,
     reductions,

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import onnx_ir as ir
 
+from fluxlet.io.export.free_sizes import is_surely_less
 from fluxlet.io.export.onnx.sizes import Sizes, is_known
 
 Value: TypeAlias = ir.Value
@@ -35,6 +36,19 @@ def computed_as(dtype: Any) -> np.dtype:
     if not isinstance(dtype, np.dtype) or dtype.kind not in "biuf" or dtype.isbuiltin == 2:
         raise Untranslatable(f"ONNX has no arithmetic in {dtype}")
     return dtype
+
+
+def element_type(dtype: Any) -> ir.DataType:
+    return ir.DataType.from_numpy(computed_as(np.dtype(dtype)))
+
+
+def is_narrow(dtype: np.dtype) -> bool:
+    """Many of ONNX Runtime's operators lack integers of under 32 bits, so int32 stands in."""
+    return dtype.kind in "iu" and dtype.itemsize < 4
+
+
+def may_be_empty(shape: Shape) -> bool:
+    return not all(is_surely_less(0, size) for size in shape)
 
 
 def typed(value: Value, kind: Any) -> Value:
@@ -98,14 +112,16 @@ class Graph:
         stored = self._stored(key, array)
         return stored if wanted == array.dtype else self.cast(stored, wanted)
 
+    def empty(self, shape: Shape, dtype: Any) -> Value:
+        return self.op("Reshape", self.constant([], dtype), self.sizes.vector(shape), allowzero=1)
+
     def cast(self, x: Value, dtype: Any) -> Value:
-        dtype = computed_as(np.dtype(dtype))
-        wanted = ir.DataType.from_numpy(dtype)
+        wanted = element_type(dtype)
         if x.dtype == wanted:
             return x
         if x in self.arrays and self.arrays[x].size <= SMALL:
             with np.errstate(all="ignore"):
-                return self.constant(self.arrays[x].astype(dtype))
+                return self.constant(self.arrays[x].astype(wanted.numpy()))
         return self.op("Cast", x, to=wanted)
 
     def transposed(self, x: Value, order: Sequence[int]) -> Value:
@@ -126,7 +142,7 @@ class Graph:
             return x
         if x in self.arrays:
             return self.constant(self.arrays[x].reshape(new))
-        if 0 in new:
+        if may_be_empty(new):
             return self.op("Reshape", x, self.sizes.vector(new), allowzero=1)
         # Runtimes optimise best around a constant shape, where 0 keeps a size and -1 infers one.
         sizes = [0 if not is_known(n) and old[i : i + 1] == (n,) else n for i, n in enumerate(new)]

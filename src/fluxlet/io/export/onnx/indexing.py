@@ -117,10 +117,19 @@ def _scatter(
         numbers = jnp.where(rows.fits.ravel(), numbers, rows.shape[0])
     numbers = _with_whole_axes(numbers, rows)
     updates = updates.transpose(*range(grid), *(grid + axis for axis in rows.order))
-    # Not ScatterND, whose threads in ONNX Runtime may race for a row that is named twice.
-    y = node("ScatterElements", table, numbers, updates.reshape(numbers.shape), reduction=reduction)
+    y = _scattered(table, numbers, updates.reshape(numbers.shape), reduction)
     y = lax.slice_in_dim(y, 0, rows.shape[0]).reshape(arranged.shape)
     return y.transpose(np.argsort(rows.order).tolist())
+
+
+def _scattered(x: jax.Array, rows: jax.Array, updates: jax.Array, reduction: str) -> jax.Array:
+    if reduction != "none" and x.dtype in (np.bool, np.float16):  # ONNX Runtime lacks these.
+        x, updates = x.astype(np.float32), updates.astype(np.float32)
+    # Not ScatterND, whose threads in ONNX Runtime may race for a row that is named twice.
+    y = node("ScatterElements", x, rows, updates, reduction=reduction)
+    if reduction in ("min", "max") and jnp.issubdtype(x.dtype, jnp.floating):  # They drop a NaN.
+        return jnp.where(_scattered(jnp.isnan(x), rows, jnp.isnan(updates), "add") > 0, np.nan, y)
+    return y
 
 
 for _suffix, _reduction in _REDUCTIONS.items():

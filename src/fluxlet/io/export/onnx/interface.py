@@ -15,6 +15,7 @@ from fluxlet._jax_internals import name_of
 from fluxlet.core import Module, following_calls
 from fluxlet.core.model.printing import value_text
 from fluxlet.core.rewriting.operation import keeping_operations
+from fluxlet.io.export.free_sizes import doubtful_comparisons
 from fluxlet.io.export.tracing import keeping_width, with_any_batch, with_fixed_weights
 from fluxlet.tree import Tree
 
@@ -51,21 +52,28 @@ class Traced(NamedTuple):
     inputs: dict[str, jax.ShapeDtypeStruct]
     outputs: list[str]
     layers: Layers
+    comparisons: list[str]
 
 
 def traced(model: Callable[..., Any], example: tuple[Any, ...]) -> Traced:
     inputs = with_any_batch(example, "fl.export_onnx(path, model, x)")
-    names, best = _names_of_lengths(example, inputs), None
-    # Integers need not be text, and a model may say in any way that it takes no other length.
-    # A fault that has nothing to do with lengths is raised by the last line.
-    with suppress(Exception):
-        best = _traced(model, example, _with_lengths(inputs, names)) if names else None
+    names = _names_of_lengths(example, inputs)
+
+    def with_free(lengths: dict[int, str]) -> Traced | None:
+        # Integers need not be text, and a model may say in any way that it takes no other length.
+        # A fault that has nothing to do with lengths is raised by the last line below.
+        with suppress(Exception):
+            return _traced(model, example, _with_lengths(inputs, lengths))
+        return None
+
+    best = with_free(names) if names else None
     for place in list(names) if best else ():
         # Two texts may be equally long by chance, unlike a text and its mask.
         if any(names[earlier] == names[place] for earlier in names if earlier < place):
             apart = names | {place: f"length_{place}"}
-            with suppress(Exception):
-                best, names = _traced(model, example, _with_lengths(inputs, apart)), apart
+            other = with_free(apart)
+            if best and other and len(other.comparisons) <= len(best.comparisons):
+                best, names = other, apart
     return best or _traced(model, example, inputs)
 
 
@@ -76,7 +84,7 @@ def _traced(model: Callable[..., Any], example: tuple[Any, ...], inputs: tuple[A
         with following_calls(getattr(model, "__self__", model), layers.in_scope):
             return model(*arguments)
 
-    with keeping_width(inputs), keeping_operations():
+    with keeping_width(inputs), keeping_operations(), doubtful_comparisons() as comparisons:
         program, results = jax.make_jaxpr(with_fixed_weights(followed), return_shape=True)(*inputs)
     if not program.out_avals:
         raise ValueError("An exported model must return an array, but this one returns none.")
@@ -85,7 +93,7 @@ def _traced(model: Callable[..., Any], example: tuple[Any, ...], inputs: tuple[A
     names = [name for root, tree in pairs for name in _names(root, tree, taken)]
     kinds = map(_as_given, jax.tree.leaves(example), jax.tree.leaves(inputs))
     outputs = _names("output", results, taken)
-    return Traced(program, dict(zip(names, kinds, strict=True)), outputs, layers)
+    return Traced(program, dict(zip(names, kinds, strict=True)), outputs, layers, comparisons)
 
 
 def _names_of_lengths(example: tuple[Any, ...], inputs: tuple[Any, ...]) -> dict[int, str]:

@@ -1,5 +1,6 @@
 """Fluxlet's kernels that ONNX has an operator or a usual spelling for, which runtimes speed up."""
 
+import functools
 import math
 from typing import Any
 
@@ -86,21 +87,37 @@ def _vector(given: Array | None, default: int, x: Array) -> Any:
 
 @named("max_pool")
 def _max_pool(x: Array, *, window: Window) -> Array | None:
-    return _pooled("MaxPool", x, window, dilations=window.each("dilation"))
+    if not _has_plain_padding(window):
+        return None
+    x = _channels_first(x)
+    largest = functools.partial(
+        _pooled, "MaxPool", window=window, dilations=window.each("dilation")
+    )
+
+    def mended(y: Array) -> Array:
+        kinds = largest(jnp.where(jnp.isnan(x), 2, x > -np.inf).astype(np.float32))
+        return jnp.where(kinds == 2, np.nan, jnp.where(kinds == 0, -np.inf, y))
+
+    # ONNX Runtime's MaxPool passes over NaN and minus infinity. A sum shows cheaply if x has any.
+    return _channels_last(jax.lax.cond(jnp.isfinite(x.sum()), lambda y: y, mended, largest(x)))
 
 
 @named("mean_pool")
 def _mean_pool(x: Array, *, window: Window, count_padding: bool) -> Array | None:
-    return _pooled("AveragePool", x, window, count_include_pad=int(count_padding))
-
-
-def _pooled(name: str, x: Array, window: Window, **options: Any) -> Array | None:
-    if not all(is_known(n) and 0 <= n < a.kernel for a in window.axes for n in (a.before, a.after)):
+    if not _has_plain_padding(window):
         return None
-    options |= {"kernel_shape": window.each("kernel"), "strides": window.each("stride")}
-    shape = x.shape[0], x.shape[-1], *window.each("output")
-    y = node(name, _channels_first(x), shape=shape, pads=pads(window.padding), **options)
+    y = _pooled("AveragePool", _channels_first(x), window, count_include_pad=int(count_padding))
     return _channels_last(y)
+
+
+def _has_plain_padding(window: Window) -> bool:
+    return all(is_known(n) and 0 <= n < a.kernel for a in window.axes for n in (a.before, a.after))
+
+
+def _pooled(name: str, x: Array, window: Window, **options: Any) -> Array:
+    options |= {"kernel_shape": window.each("kernel"), "strides": window.each("stride")}
+    shape = *x.shape[:2], *window.each("output")
+    return node(name, x, shape=shape, pads=pads(window.padding), **options)
 
 
 def _channels_first(x: Array) -> Array:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from fluxlet.io.export.onnx.graph import Untranslatable
+from fluxlet.io.export.onnx.graph import Untranslatable, is_narrow
 from fluxlet.io.export.onnx.sizes import is_known
 from fluxlet.io.export.onnx.translation import node, rewrite
 from fluxlet.ops.kernels.conv.problem import with_xla
@@ -24,7 +24,7 @@ def _dot(
 ) -> jax.Array:
     (a_summed, b_summed), (a_batch, b_batch) = dimension_numbers
     dtype = jnp.dtype(preferred_element_type or a.dtype)
-    if dtype.kind in "biu" and dtype.itemsize < 4:
+    if dtype.kind == "b" or is_narrow(dtype):
         dtype = jnp.dtype(jnp.int32)
     a_free = [axis for axis in range(a.ndim) if axis not in (*a_summed, *a_batch)]
     b_free = [axis for axis in range(b.ndim) if axis not in (*b_summed, *b_batch)]

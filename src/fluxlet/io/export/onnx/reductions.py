@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from fluxlet._jax_internals import eval_jaxpr, open_jaxpr
-from fluxlet.io.export.onnx.graph import Graph, Untranslatable, Value
+from fluxlet.io.export.onnx.graph import Graph, Untranslatable, Value, is_narrow
 from fluxlet.io.export.onnx.sizes import is_known
 from fluxlet.io.export.onnx.translation import Equation, direct, node, rewrite
 
@@ -32,7 +32,7 @@ _MOST_TAPS = 1024
 def _as_numbers(graph: Graph, equation: Equation, x: Value) -> Value:
     """ONNX Runtime reduces and sorts neither booleans nor every type of integer."""
     dtype = equation.invars[0].aval.dtype
-    if dtype.kind in "biu" and dtype.itemsize < 4:
+    if dtype == np.bool or is_narrow(dtype):
         return graph.cast(x, np.int32)
     return graph.cast(x, np.int64) if dtype == np.uint32 else x
 
@@ -45,7 +45,11 @@ def _reduce(graph: Graph, equation: Equation, x: Value) -> Value:
     if not equation.params["axes"]:
         return x
     numbers, axes = _as_numbers(graph, equation, x), graph.sizes.vector(equation.params["axes"])
+    if name == "reduce_sum" and dtype.kind in "iu":  # ReduceSum saturates, where a cast wraps.
+        numbers = graph.cast(x, np.int64)
     result = graph.op(_REDUCTIONS[name], numbers, axes, keepdims=0)
+    if dtype == np.bool:  # The largest of no entries is negative.
+        return graph.op("Greater", result, graph.constant(0, np.int32))
     if name in ("reduce_max", "reduce_min") and _is_float(equation):
         _, any_nan = _nans(graph, x, axes)
         return graph.op("Where", any_nan, graph.constant(np.nan, dtype), result)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from fluxlet.io.export.onnx.graph import SMALL, Graph, Value
+from fluxlet.io.export.onnx.graph import SMALL, Graph, Value, is_narrow
 from fluxlet.io.export.onnx.sizes import is_known
 from fluxlet.io.export.onnx.translation import Equation, direct, node, rewrite
 
@@ -95,6 +95,8 @@ def _pad(x: jax.Array, fill: jax.Array, *, padding_config: Any) -> jax.Array:
     if all(amount == 0 for amount in before + after):
         return x
     shape = tuple(map(sum, zip(before, x.shape, after, strict=True)))
+    if is_narrow(x.dtype):
+        x, fill = x.astype(np.int32), fill.astype(np.int32)
     return node("Pad", x, (*before, *after), fill, shape=shape)
 
 

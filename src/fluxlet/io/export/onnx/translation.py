@@ -13,9 +13,9 @@ import jax
 from jax.extend.core import Literal, Primitive
 
 from fluxlet._jax_internals import AnyJaxpr, ArrayType, open_jaxpr, without_dead_code
-from fluxlet.core.arrays import is_wide, x64_if
 from fluxlet.core.rewriting.operation import keeping_operations
 from fluxlet.io.export.onnx.graph import Graph, Shape, Untranslatable, Value, computed_as, typed
+from fluxlet.io.export.tracing import keeping_width
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
@@ -25,6 +25,7 @@ _ENTRYWISE = ("Gelu", "Relu", "Sigmoid")
 _DIRECT: dict[str, Callable[..., Value | Sequence[Value]]] = {}
 _REWRITES: dict[str, Callable[..., Any]] = {}
 _NAMED: dict[str, Callable[..., Any]] = {}
+_SPECIAL: dict[str, tuple[Callable[["Equation"], bool], Callable[..., Any]]] = {}
 
 
 class Atom(Protocol):
@@ -60,6 +61,16 @@ named = functools.partial(_registering, _NAMED)
 """For `rule(*arguments, **options)`, by the names of kernels and Operations. None declines."""
 
 
+def instead(name: str, *, when: Callable[[Equation], bool]) -> Callable[[Rule], Rule]:
+    """For a rewrite that takes the place of the primitive's direct rule in some equations."""
+
+    def register(rule: Rule) -> Rule:
+        _SPECIAL[name] = when, rule
+        return rule
+
+    return register
+
+
 def translate(graph: Graph, jaxpr: AnyJaxpr, inputs: Sequence[Value]) -> list[Value]:
     body = without_dead_code(open_jaxpr(jaxpr))
     constants = dict(zip(open_jaxpr(jaxpr).constvars, getattr(jaxpr, "consts", ()), strict=True))
@@ -84,25 +95,29 @@ def translate(graph: Graph, jaxpr: AnyJaxpr, inputs: Sequence[Value]) -> list[Va
     return list(map(read, body.outvars))
 
 
-def _traced(
-    graph: Graph, function: Callable[..., Any], atoms: Sequence[Atom], inputs: Sequence[Value]
-) -> list[Value]:
-    """Translates `function`, for `inputs` that have the types of the variables `atoms`."""
-    kinds = [ArrayType(atom.aval.shape, atom.aval.dtype) for atom in atoms]
-    with x64_if(any(map(is_wide, kinds))), keeping_operations():
-        jaxpr = jax.make_jaxpr(lambda *arrays: function(*arrays))(*kinds)
-    return translate(graph, jaxpr, inputs)
-
-
 def _results(graph: Graph, equation: Equation, inputs: list[Value]) -> Sequence[Value]:
-    name = equation.primitive.name
+    name, kinds = equation.primitive.name, [variable.aval for variable in equation.outvars]
+    if kinds and all(0 in kind.shape for kind in kinds):
+        # ONNX Runtime takes a broadcast from 1 to 0 for one that does nothing, and removes it.
+        return [graph.empty(kind.shape, kind.dtype) for kind in kinds]
+    if name in _SPECIAL and _SPECIAL[name][0](equation):
+        return _rewritten(graph, _SPECIAL[name][1], equation, inputs)
     if name in _DIRECT:
         results = _DIRECT[name](graph, equation, *inputs)
         return [results] if isinstance(results, Value) else results
     if name not in _REWRITES:
         raise Untranslatable("ONNX has no counterpart of it")
-    rule = functools.partial(_REWRITES[name], **equation.params)
-    results = _traced(graph, rule, equation.invars, inputs)
+    return _rewritten(graph, _REWRITES[name], equation, inputs)
+
+
+def _rewritten(
+    graph: Graph, rule: Callable[..., Any], equation: Equation, inputs: Sequence[Value]
+) -> list[Value]:
+    kinds = [ArrayType(atom.aval.shape, atom.aval.dtype) for atom in equation.invars]
+    every_kind = [*kinds, *(variable.aval for variable in equation.outvars)]
+    with keeping_width(every_kind), keeping_operations():
+        jaxpr = jax.make_jaxpr(lambda *arrays: rule(*arrays, **equation.params))(*kinds)
+    results = translate(graph, jaxpr, inputs)
     return [graph.cast(x, v.aval.dtype) for x, v in zip(results, equation.outvars, strict=True)]
 
 
@@ -126,12 +141,17 @@ _node_p = Primitive("onnx_node")
 _node_p.def_abstract_eval(lambda *_, kind, **__: kind)
 
 
-def node(name: str, *inputs: Any, shape: Shape | None = None, **attributes: Any) -> jax.Array:
+def node(
+    name: str, *inputs: Any, shape: Shape | None = None, dtype: Any = None, **attributes: Any
+) -> jax.Array:
     """In a rewrite, one of ONNX's operators. An input that is a tuple of sizes becomes int64.
 
-    The result has the dtype of the first input, and by default its shape.
+    By default the result has the shape and the dtype of the first input.
     """
-    kind = ArrayType(inputs[0].shape if shape is None else tuple(shape), inputs[0].dtype)
+    kind = ArrayType(
+        inputs[0].shape if shape is None else tuple(shape),
+        inputs[0].dtype if dtype is None else dtype,
+    )
     sizes = tuple(x if isinstance(x, tuple) else None for x in inputs)
     arrays = [x for x in inputs if not isinstance(x, tuple)]
     return _node_p.bind(*arrays, name=name, kind=kind, sizes=sizes, given=tuple(attributes.items()))
