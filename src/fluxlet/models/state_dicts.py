@@ -14,7 +14,7 @@ from fluxlet.models.wrappers import unwrapped
 def _state_dict(model: Pretrained) -> Arrays:
     """Unlike a file, a state dict has each name of a tied weight."""
     groups = weights.by_stored_name(unwrapped(model), with_ties=True)
-    arrays = {}
+    arrays: Arrays = {}
     for name, slots in groups.items():
         array, names = weights.joined(slots), _in_module(model, name)
         arrays.update(
