@@ -3,7 +3,7 @@
 // that it will pack next, and the lines of c that it will write.
 #include "bf16/product.h"
 
-#include "parallel/partial_sums.h"
+#include "gemm/blocks.h"
 
 namespace fluxlet::bf16 {
 namespace {
@@ -15,11 +15,6 @@ constexpr int64_t kSpan = 128;
 // A small c with a long sum is shared out by depth.
 constexpr int64_t kPartDepth = 1024, kMostParts = 16, kMostPartialSums = 1 << 19;
 
-struct Blocks {
-  Pieces rows, columns, parts;
-  int64_t count() const { return rows.count() * columns.count() * parts.count(); }
-};
-
 int64_t depth_parts(const TiledProduct& p) {
   if (p.is_deep) return parts_of_deep_product(p.depth, p.rows * p.columns);
   if (p.a.along_depth) return 1;
@@ -27,12 +22,12 @@ int64_t depth_parts(const TiledProduct& p) {
 }
 
 // Each cut repeats the packing of one operand, which weighs much beside so fast a product.
-Blocks choose_blocks(const TiledProduct& p, int64_t threads) {
+ProductBlocks choose_blocks(const TiledProduct& p, int64_t threads) {
   // A shallow product keeps no sums, so its blocks may be taller.
   const int64_t most_rows = p.depth <= kBlockDepth ? 4 * kBlockRows : kBlockRows;
-  Blocks blocks = {Pieces::of_size(p.rows, most_rows, kSide),
-                   Pieces::of_size(p.columns, kBlockColumns, kSide),
-                   Pieces(p.depth, depth_parts(p), kSide)};
+  ProductBlocks blocks = {Pieces::of_size(p.rows, most_rows, kSide),
+                          Pieces::of_size(p.columns, kBlockColumns, kSide),
+                          Pieces(p.depth, depth_parts(p), kSide)};
   while (threads > 1 && blocks.count() < 4 * threads) {
     const int64_t height = blocks.rows.largest(), width = blocks.columns.largest();
     if (std::max(height, width) <= (blocks.count() % threads ? 2 * kSide : 256)) break;
@@ -116,19 +111,11 @@ void multiply_block(const Instructions& instructions, const TiledProduct& p, Ran
 
 void multiply(Team& team, const Instructions& instructions, const TiledProduct& p) {
   const int64_t work = p.rows * (p.depth / 4 + 16) * squares(p.columns);
-  const Blocks blocks = choose_blocks(p, threads_for(team, work));
-  const PartialSums c(p.c.numbers.as<float>(), p.rows * p.columns, blocks.parts.count());
-  const PartialSums b_sums(p.b_sums, p.columns, p.b_sums ? blocks.parts.count() : 1);
-  share(team, work, blocks.count(), [&](int64_t item) {
-    const Range columns = blocks.columns[take_digit(item, blocks.columns.count())];
-    const Range rows = blocks.rows[take_digit(item, blocks.rows.count())];
-    TiledProduct part = p;
-    if (item > 0) part.c.numbers = c[item], part.c.adds = false;
-    if (p.b_sums) part.b_sums = b_sums[item];
-    multiply_block(instructions, part, rows, columns, blocks.parts[item]);
-  });
-  c.add_up(team);
-  b_sums.add_up(team);
+  const ProductBlocks blocks = choose_blocks(p, threads_for(team, work));
+  multiply_blocks(team, work, p, blocks,
+                  [&](const TiledProduct& part, Range rows, Range columns, Range depth) {
+                    multiply_block(instructions, part, rows, columns, depth);
+                  });
 }
 
 }  // namespace fluxlet::bf16

@@ -2,8 +2,8 @@
 // own cache as it goes, so threads share nothing and never wait for each other. Bands of a pass by
 // those panels, so a and c are read in the order of memory.
 #include "dense/matmul.h"
+#include "gemm/blocks.h"
 #include "gemm/product.h"
-#include "parallel/partial_sums.h"
 #include "parallel/scratch.h"
 #include "parallel/share.h"
 #include "simd/math.h"
@@ -26,16 +26,11 @@ int64_t depth_parts(const Matmul& m) {
   return std::min({m.depth / kPartDepth, kMostParts, kMostPartialSums / (m.rows * m.columns)});
 }
 
-struct Blocks {
-  Pieces rows, columns, parts;
-  int64_t count() const { return rows.count() * columns.count() * parts.count(); }
-};
-
-Blocks choose_blocks(const Matmul& m, int64_t threads) {
+ProductBlocks choose_blocks(const Matmul& m, int64_t threads) {
   const int64_t unit = m.a_transposed ? kLanes : kTileRows;
-  Blocks blocks = {Pieces::of_size(m.rows, kBlockRows, unit),
-                   Pieces::of_size(m.columns, kBlockColumns, kPanel),
-                   Pieces(m.depth, depth_parts(m))};
+  ProductBlocks blocks = {Pieces::of_size(m.rows, kBlockRows, unit),
+                          Pieces::of_size(m.columns, kBlockColumns, kPanel),
+                          Pieces(m.depth, depth_parts(m))};
   // Several blocks for each thread even out a late start. A cut across the rows repeats the copy
   // of b, and one across the columns the reading of a.
   while (threads > 1 && blocks.count() < 4 * threads) {
@@ -206,19 +201,11 @@ class Block {
 
 void multiply_in_blocks(Team& team, const Matmul& m) {
   const int64_t work = m.rows * m.depth * round_up(m.columns, kLanes) / kLanes;
-  const Blocks blocks = choose_blocks(m, threads_for(team, work));
-  const PartialSums c(m.c.numbers.as<float>(), m.rows * m.columns, blocks.parts.count());
-  const PartialSums b_sums(m.b_sums, m.columns, m.b_sums ? blocks.parts.count() : 1);
-  share(team, work, blocks.count(), [&](int64_t item) {
-    const Range columns = blocks.columns[take_digit(item, blocks.columns.count())];
-    const Range rows = blocks.rows[take_digit(item, blocks.rows.count())];
-    Matmul part = m;
-    if (item > 0) part.c.numbers = c[item], part.c.adds = false;
-    if (m.b_sums) part.b_sums = b_sums[item];
-    Block(part, rows, columns, blocks.parts[item]).multiply();
-  });
-  c.add_up(team);
-  b_sums.add_up(team);
+  const ProductBlocks blocks = choose_blocks(m, threads_for(team, work));
+  multiply_blocks(team, work, m, blocks,
+                  [](const Matmul& part, Range rows, Range columns, Range depth) {
+                    Block(part, rows, columns, depth).multiply();
+                  });
 }
 
 }  // namespace fluxlet
