@@ -11,10 +11,10 @@
 namespace fluxlet {
 namespace {
 
-template <class T, class Weight>
+template <class T>
 class Head {
  public:
-  explicit Head(const Call& call)
+  Head(const Call& call, bool float_weight)
       : team_(call.team),
         transposed_(call.option<bool>("transposed")),
         smoothed_(call.option<bool>("smoothed")),
@@ -26,7 +26,7 @@ class Head {
         block_rows_(call.output_shape(0)[0]),
         w_shape_(transposed_ ? Shape{classes_, width_} : Shape{width_, classes_}),
         x_(call.input<T>(0, x_shape_)),
-        w_(call.input<Weight>(1, w_shape_)),
+        w_(float_weight ? Numbers(call.input<float>(1, w_shape_)) : call.input<T>(1, w_shape_)),
         bias_(call.optional_input<float>(2, {classes_})),
         labels_(call.input<int32_t>(3, each_)),
         counted_(call.input<int32_t>(4, each_)),
@@ -158,7 +158,7 @@ class Head {
   const int64_t width_, classes_, block_rows_;
   const Shape w_shape_;
   const T* x_;
-  const Weight* w_;
+  const Numbers w_;
   const float* bias_;
   const int32_t *labels_, *counted_;
   const float* weights_;
@@ -171,9 +171,9 @@ class Head {
   std::vector<int64_t> rows_;
 };
 
-template <class T, class Weight>
-void run_head(const Call& call) {
-  Head<T, Weight> head(call);
+template <class T>
+void run_head(const Call& call, bool float_weight) {
+  Head<T> head(call, float_weight);
   if (call.has_input(6)) head.add_gradients(call);
   head.run();
 }
@@ -183,9 +183,9 @@ void run_head(const Call& call) {
 // x, w, bias?, labels, counted, class weights?, dlosses?, dspreads?, dlog_sums?
 //   -> room for a block's logits, losses, spreads, log_sums, best, dx?, dw?, dbias?
 // ops/kernels/head.py defines the results and the options. Labels and `counted` are int32.
-FLUXLET_KERNEL(head, float, BFloat16, Float16) { run_head<T, T>(call); }
+FLUXLET_KERNEL(head, float, BFloat16, Float16) { run_head<T>(call, false); }
 
 // The same with a float weight.
-FLUXLET_KERNEL(head_mixed, BFloat16, Float16) { run_head<T, float>(call); }
+FLUXLET_KERNEL(head_mixed, BFloat16, Float16) { run_head<T>(call, true); }
 
 }  // namespace fluxlet

@@ -74,10 +74,7 @@ class Scatter {
         take_in(terms[k], columns, total_of(terms[k]), combine);
       }
     }
-    for (int64_t i = 0; !kInPlace && i < rows.size(); ++i) {
-      const int64_t at = i * width_ + columns.begin;
-      convert(totals + at, columns.size(), result_ + rows.begin * width_ + at);
-    }
+    if (!kInPlace) finish(rows, columns, totals);
   }
 
   // Lists those of `among` whose index lies in `rows`, with no branch to mispredict.
@@ -92,11 +89,19 @@ class Scatter {
 
   const T* row_of(int64_t term) const { return table_[sources_ ? sources_[term] : term]; }
 
-  void begin(Range rows, Range columns, float* totals) const {
+  // Out of line, as is `finish`, so that all four reductions share one copy.
+  __attribute__((noinline)) void begin(Range rows, Range columns, float* totals) const {
     for (int64_t i = 0; i < rows.size(); ++i) {
       const int64_t at = i * width_ + columns.begin;
       if (start_) convert(start_ + rows.begin * width_ + at, columns.size(), totals + at);
       if (!start_) std::fill_n(totals + at, columns.size(), initial_);
+    }
+  }
+
+  __attribute__((noinline)) void finish(Range rows, Range columns, const float* totals) const {
+    for (int64_t i = 0; i < rows.size(); ++i) {
+      const int64_t at = i * width_ + columns.begin;
+      convert(totals + at, columns.size(), result_ + rows.begin * width_ + at);
     }
   }
 
