@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.18)
 project(fluxlet LANGUAGES NONE)
 
-option(FLUXLET_WERROR "Treat warnings as errors" OFF)
+option(FLUXLET_WERROR "Turn warnings on, and treat them as errors" OFF)
 option(FLUXLET_TESTS "Build the stand-alone kernel tests, which need no XLA" OFF)
 set(FLUXLET_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize")
 
@@ -21,9 +21,10 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 find_package(Threads REQUIRED)
 link_libraries(Threads::Threads)
 include_directories(.)
-add_compile_options(-Wall -Wextra -ffp-contract=fast -fno-math-errno)
+add_compile_options(-ffp-contract=fast -fno-math-errno)
+# An installation shows no warnings, and looking for them takes time.
 if(FLUXLET_WERROR)
-  add_compile_options(-Werror)
+  add_compile_options(-Wall -Wextra -Werror)
 endif()
 if(FLUXLET_SANITIZE)
   add_compile_options(-O1 -g1 -fsanitize=${FLUXLET_SANITIZE} -fno-sanitize-recover=all)
@@ -90,6 +91,8 @@ foreach(isa IN LISTS FLUXLET_ISAS)
     install(TARGETS ${target} LIBRARY DESTINATION fluxlet/ops/kernels/cpu)
   endif()
   target_compile_options(${target} PRIVATE ${flags_${isa}})
+  # For most files, reading these and the standard headers in them is longer work than the rest.
+  target_precompile_headers(${target} PRIVATE <algorithm> <numeric> kernel.h simd/half.h)
 endforeach()
 
 add_subdirectory(allocator)

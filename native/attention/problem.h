@@ -9,7 +9,6 @@
 #pragma once
 
 #include <algorithm>
-#include <cmath>
 #include <cstdint>
 
 #include "bf16/tiles.h"
@@ -72,7 +71,7 @@ struct Problem {
             call.option<int64_t>("window"),
             uint32_t(call.option<int64_t>("drop_below")),
             float(call.option<double>("keep_factor")),
-            float(1 / std::sqrt(double(size))),
+            float(1 / square_root(double(size))),
             call.input<T>(0, {examples, queries, heads, size}),
             call.input<T>(1, {examples, keys, key_heads, size}),
             call.input<T>(2, {examples, keys, key_heads, value_size}),

@@ -1,6 +1,5 @@
 // Leaving a gradient's rows of zeros out of a product. Each padded token makes one in every layer.
 #include <atomic>
-#include <cmath>
 #include <vector>
 
 #include "dense/matmul.h"
@@ -28,7 +27,8 @@ struct Rows {
     return std::all_of((*this)[row], (*this)[row + 1], [](float x) { return x == 0; });
   }
   bool is_finite(int64_t row) const {
-    return std::all_of((*this)[row], (*this)[row + 1], [](float x) { return std::isfinite(x); });
+    return std::all_of((*this)[row], (*this)[row + 1],
+                       [](float x) { return __builtin_isfinite(x); });
   }
 };
 

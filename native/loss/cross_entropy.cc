@@ -1,6 +1,4 @@
 // Softmax with the cross-entropy of one label a row.
-#include <cmath>
-
 #include "kernel.h"
 #include "loss/softmax_row.h"
 #include "parallel/range.h"
@@ -34,8 +32,8 @@ FLUXLET_KERNEL(cross_entropy, float, BFloat16, Float16) {
     const int32_t label = labels[i];
     const bool valid = label >= 0 && label < classes;
     const float peak = largest(x, classes);
-    const float total = valid ? sum_of_exponentials(x, classes, peak) : NAN;
-    losses[i] = valid ? std::log(total) - shifted(splat(float(x[label])), peak)[0] : NAN;
+    const float total = valid ? sum_of_exponentials(x, classes, peak) : kNaN;
+    losses[i] = valid ? logarithm(total) - shifted(splat(float(x[label])), peak)[0] : kNaN;
     peaks[i] = peak;
     totals[i] = total;
   });

@@ -1,8 +1,6 @@
 // What a language model's head needs from one row of logits, and the row's gradient.
 #pragma once
 
-#include <cmath>
-
 #include "loss/softmax_row.h"
 
 namespace fluxlet {
@@ -17,16 +15,18 @@ class HeadRow {
         label_(label >= 0 && label < classes ? label : -1),
         peak_(largest(x_, classes)),
         sum_(sum_of_exponentials(x_, classes, peak_)),
-        total_(label_ < 0 ? NAN : sum_) {}
+        total_(label_ < 0 ? kNaN : sum_) {}
 
-  float loss() const { return label_ < 0 ? NAN : std::log(total_) - shifted(at(label_), peak_)[0]; }
+  float loss() const {
+    return label_ < 0 ? kNaN : logarithm(total_) - shifted(at(label_), peak_)[0];
+  }
 
-  float log_sum_exp() const { return peak_ + std::log(sum_); }
+  float log_sum_exp() const { return peak_ + logarithm(sum_); }
 
   // The place of the first NaN plus the number of classes, or else that of the first maximum.
   int64_t best() const {
-    for (int64_t j = 0; std::isnan(sum_) && j < classes_; ++j) {
-      if (std::isnan(float(x_[j]))) return classes_ + j;
+    for (int64_t j = 0; __builtin_isnan(sum_) && j < classes_; ++j) {
+      if (__builtin_isnan(float(x_[j]))) return classes_ + j;
     }
     constexpr int64_t kRun = 32 * kLanes;
     int64_t j = 0;
@@ -48,7 +48,7 @@ class HeadRow {
           return std::array<Vec, 3>{one, weight, x == -kInfinity ? Vec{} : weight * (x * scale)};
         });
     possible_ = count, mass_ = mass;
-    return mass * std::log(total_) / count - moment / (count * scale);
+    return mass * logarithm(total_) / count - moment / (count * scale);
   }
 
   // Overwrites the logits. `dspread` is zero unless `spread_loss` was called.

@@ -1,6 +1,4 @@
 // BatchNorm over all axes but the last.
-#include <cmath>
-
 #include "norm/normalization.h"
 
 namespace fluxlet {
@@ -59,7 +57,7 @@ class BatchNorm {
 
  private:
   const float* per_channel(int index) const { return call_.input<float>(index, {channels_.count}); }
-  float inverse_deviation(int64_t c) const { return 1 / std::sqrt(var_[c] + eps_); }
+  float inverse_deviation(int64_t c) const { return 1 / square_root(var_[c] + eps_); }
 
   const Call& call_;
   const Shape shape_;

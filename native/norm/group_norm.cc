@@ -1,8 +1,6 @@
 // GroupNorm with the residual sum and the activation after it. An example stays in the cache from
 // pass to pass, so the backward pass takes its statistics again.
 // The first inputs are x, weight? and bias?. Options: `groups`, `eps` and `activation`.
-#include <cmath>
-
 #include "norm/normalization.h"
 
 namespace fluxlet {
@@ -96,7 +94,7 @@ struct Moments {
     p.average_groups(squares);
     for (int64_t c = 0; c < p.channels; ++c) {
       const float var = std::max(squares[c] - offsets[c] * offsets[c], 0.0);
-      inverse_deviation[c] = 1 / std::sqrt(var + float(p.eps));
+      inverse_deviation[c] = 1 / square_root(var + float(p.eps));
     }
   }
 };

@@ -1,7 +1,6 @@
 // LayerNorm, and RMSNorm, which is the same without centring.
 // Options: `centre` and `eps`.
 #include <algorithm>
-#include <cmath>
 
 #include "kernel.h"
 #include "parallel/range.h"
@@ -44,7 +43,7 @@ struct Standardiser {
       const Vec deviation = load(x + j, lanes) - mean;
       return deviation * deviation;
     });
-    scale = 1 / std::sqrt(squares / rows.size + rows.eps);
+    scale = 1 / square_root(squares / rows.size + rows.eps);
   }
 
   FLUXLET_INLINE Vec operator()(Vec x) const { return (x - mean) * scale; }

@@ -1,9 +1,7 @@
 // The 2-norm of each of many arrays. It is finite whenever every entry is, short of 3e38.
-#include <cmath>
-
 #include "kernel.h"
 #include "optim/blocks.h"
-#include "simd/vec.h"
+#include "simd/math.h"
 
 namespace fluxlet {
 namespace {
@@ -29,7 +27,7 @@ double sum_of_squares(const T* x, int64_t count) {
   for (int chain = 1; chain < kChains; ++chain) sums[0] += sums[chain];
   double total = 0;
   for (int lane = 0; lane < kLanes; ++lane) total += sums[0][lane];
-  if (!std::isinf(total)) return total;
+  if (!__builtin_isinf(total)) return total;
   // The squares of an exploding gradient leave float32 long before the gradient does.
   total = 0;
   for (i = 0; i < count; ++i) total += double(x[i]) * double(x[i]);
@@ -56,7 +54,7 @@ FLUXLET_KERNEL(norms, float) {
   for (int64_t array = 0, block = 0; array < count; ++array) {
     double total = 0;
     while (block < blocks.count() && blocks.array_of(block) == array) total += partial[block++];
-    norms[array] = float(std::sqrt(total));
+    norms[array] = float(square_root(total));
   }
 }
 

@@ -1,7 +1,6 @@
 // Reductions and elementary functions of vectors, accurate to a few units in the last place.
 #pragma once
 
-#include <cmath>
 #include <limits>
 
 #include "simd/vec.h"
@@ -9,6 +8,12 @@
 namespace fluxlet {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
+
+// These stand in for <cmath>, whose special functions GCC would instantiate in every file.
+FLUXLET_INLINE float square_root(float x) { return __builtin_sqrtf(x); }
+FLUXLET_INLINE double square_root(double x) { return __builtin_sqrt(x); }
+FLUXLET_INLINE float logarithm(float x) { return __builtin_logf(x); }
 
 using BitVec = uint32_t __attribute__((vector_size(sizeof(Vec))));
 
@@ -132,7 +137,7 @@ FLUXLET_INLINE float dot(const float* a, const float* b, int64_t size) {
 
 FLUXLET_INLINE Vec square_root(Vec value) {
   FLUXLET_UNROLL
-  for (int lane = 0; lane < kLanes; ++lane) value[lane] = std::sqrt(value[lane]);
+  for (int lane = 0; lane < kLanes; ++lane) value[lane] = square_root(value[lane]);
   return value;
 }
 
