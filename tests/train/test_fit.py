@@ -3,6 +3,7 @@ import pytest
 
 import fluxlet as fl
 from fluxlet import data, optim
+from fluxlet.train.means import Means
 from tests.oracle import assert_close, normal
 from tests.train.toys import NUMBERS, StopAt, classifier, examples, loss, mean_trainer, snapshot
 
@@ -26,6 +27,9 @@ def test_fit_learns_and_reports(capsys):
 def test_a_terminal_gets_a_live_bar(capsys, monkeypatch):
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     monkeypatch.setattr("fluxlet.train.progress._REFRESH_SECONDS", 0)
+    # The bar shows only the steps that have finished, which on a busy machine might be none.
+    at_hand = Means.result_at_hand
+    monkeypatch.setattr(Means, "result_at_hand", lambda means: means.settle() or at_hand(means))
     mean_trainer(optim.Descent()).fit(data.DataLoader(NUMBERS, 5))
     frames = capsys.readouterr().err.split("\r")
     assert any("1/2" in frame and "loss 2," in frame for frame in frames)
