@@ -225,6 +225,14 @@ def test_part_of_a_scans_body_can_be_run_alone():
     assert internals.evaluate_part(body, [sine], {x: jnp.float32(0)}, sine.outvars) == [0]
 
 
+def test_the_exponential_in_erfs_derivative_is_plain_or_recognised():
+    equations = jax.make_jaxpr(jax.grad(jax.lax.erf))(1.0).eqns
+    calls = [each for each in equations if internals.bodies_of(each)]
+    plain = [each for each in equations if each.primitive is jax.lax.exp_p]
+    assert len(plain) + sum(map(internals.is_gaussian, calls)) == 1
+    assert not internals.is_gaussian(jax.make_jaxpr(jax.nn.relu)(1.0).eqns[0])
+
+
 def test_a_traced_array_knows_the_equation_that_made_it():
     def look(x):
         equation, (first, second), position = internals.recorded_origin(jax.lax.mul(x, 2.0))

@@ -130,7 +130,11 @@ def lines_of(equation: JaxprEqn) -> list[tuple[str, int]]:
 
 def scan_inputs(equation: JaxprEqn) -> tuple[range, range]:
     """The places of a scan's carry, and of the arrays that it slices, among its operands."""
-    first, carried = equation.params["num_consts"], equation.params["num_carry"]
+    params = equation.params
+    if "ft_in" in params:  # Since JAX 0.11.
+        first, carried, _ = map(len, params["ft_in"].unpack())
+    else:
+        first, carried = params["num_consts"], params["num_carry"]
     return range(first, first + carried), range(first + carried, len(equation.invars))
 
 
@@ -183,6 +187,12 @@ def is_call_of(equation: JaxprEqn, function: Callable[..., Any]) -> bool:
     kinds = (operand.aval for operand in equation.invars)
     traced = jax.make_jaxpr(lambda *operands: function(*operands))(*kinds)
     return len(traced.eqns) == 1 and identity(traced.eqns[0]) == identity(equation)
+
+
+def is_gaussian(equation: JaxprEqn) -> bool:
+    """Whether the call `equation` is `exp(-x * x)`, which newer JAX computes from bits."""
+    function = getattr(sys.modules.get("jax._src.lax.erf"), "exp_neg_sq", None)
+    return function is not None and is_call_of(equation, function)
 
 
 def has_local_derivative(equation: JaxprEqn) -> bool:

@@ -83,6 +83,14 @@ def _is_pick(node: Node) -> bool:
     return _is_call(node, "take_along_axis", lambda x, i: jnp.take_along_axis(x, i, -1))
 
 
+def _is_log_sum_exp(node: Node) -> bool:
+    """Whether it is `logsumexp` over the last axis, in the releases where that is one call."""
+    if node.kind not in CALLS or len(node.inputs) != 1 or len(node.outputs) != 1:
+        return False
+    keepdims = node.outputs[0].aval.ndim == node.inputs[0].aval.ndim
+    return _is_call(node, "_logsumexp_impl", lambda x: jax.nn.logsumexp(x, -1, keepdims=keepdims))
+
+
 Read = Callable[..., list[Array]]
 """`(scores, classes, *a reader's other inputs)` to its results, in any shape and type."""
 
@@ -93,6 +101,8 @@ def as_read(node: Node, *, of_log_probs: bool) -> Read | None:
         return read_log_prob if of_log_probs else read_logit
     if of_log_probs:
         return None
+    if _is_log_sum_exp(node):
+        return read_log_sum
     if node.kind is lax.argmax_p and tuple(node.options["axes"]) == (node.inputs[0].aval.ndim - 1,):
         return read_argmax
     reads: dict[Any, Read] = {

@@ -38,6 +38,8 @@ GROUPS = {
         jnp.sin(x) * jnp.cos(x) + jnp.arctan(x) + jnp.sinh(x) + jnp.arcsinh(x) + jnp.cbrt(x)
         jnp.log1p(x * x) + jnp.expm1(x) + jnp.exp2(x) + lax.erfc(x) + lax.rsqrt(jnp.square(x) + 1)
         jnp.log1p(x * 1e-9) * 1e9 + jnp.expm1(x * 1e-9) * 1e9
+        jnp.log2(x * x) + jnp.sinc(x) + jnp.polyval(W[0], x) + jnp.hypot(x, 2.0)
+        jax.grad(lambda x: jnp.tanh(x).sum())(x) + jnp.hanning(4) + jnp.log10(x * x)
         jnp.arctan2(x, x[..., ::-1]) + jnp.arctan2(0 * x, x)
         jnp.floor(x) + jnp.ceil(x) + jnp.sign(x) + x % 0.7 + jnp.clip(x, -0.5, 0.2)
         jnp.round(i / 2) + lax.round(i / 2)
@@ -103,6 +105,7 @@ GROUPS = {
         lax.reduce_window(x, -np.inf, lax.max, (1, 1, 3), (1, 1, 1), "VALID")
         jax.nn.dot_product_attention(x[:, :, None], x[:, :, None], x[:, :, None], is_causal=True)
         jax.image.resize(x, (*x.shape[:2], 7), "linear")
+        jax.image.resize(x, (*x.shape[:2], 7), "lanczos3")
     """,
     "indexing": """
         W[i]

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 from jax.extend.core import JaxprEqn
 
-from fluxlet._jax_internals import bodies_of, scan_inputs
+from fluxlet._jax_internals import bodies_of, is_gaussian, scan_inputs
 from fluxlet.io.export.onnx.graph import Graph, Untranslatable, Value, may_be_empty, typed
 from fluxlet.io.export.onnx.shapes import flipped
 from fluxlet.io.export.onnx.translation import direct, translate
@@ -18,6 +18,8 @@ _COUNTER, _FLAG = jax.ShapeDtypeStruct((), np.int64), jax.ShapeDtypeStruct((), b
 
 @direct("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
 def _call(graph: Graph, equation: JaxprEqn, *inputs: Value) -> list[Value]:
+    if is_gaussian(equation):  # ONNX cannot take a float's bits.
+        return [graph.op("Exp", graph.op("Neg", graph.op("Mul", inputs[0], inputs[0])))]
     return translate(graph, bodies_of(equation)[0], inputs)
 
 

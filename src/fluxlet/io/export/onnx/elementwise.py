@@ -200,6 +200,12 @@ _FORMULAS: dict[str, Callable[..., jax.Array]] = {
     "ne": lambda x, y: ~lax.eq(x, y),
     "rsqrt": lambda x, **_: 1 / lax.sqrt(x),
     "square": lambda x: x * x,
+    # Primitives that JAX 0.10 lacks.
+    "cospi": lambda x, **_: jnp.cos(math.pi * x),
+    "sinpi": lambda x, **_: jnp.sin(math.pi * x),
+    "log2": lambda x, **_: jnp.log(x) / math.log(2),
+    "one_minus_square": lambda x: (1 - x) * (1 + x),
+    "polynomial": lambda x, *terms, **_: functools.reduce(lambda y, c: y * x + c, terms[::-1]),
     # JAX sorts with these.
     "lt_to": lambda x, y: lax.lt(x, y) | (lax.ne(y, y) & lax.eq(x, x)),
     "le_to": lambda x, y: lax.le(x, y) | lax.ne(y, y),
