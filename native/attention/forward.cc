@@ -11,7 +11,7 @@ namespace {
 
 class RunningSoftmax {
  public:
-  // A finite first peak spares hidden scores the NaN of -inf less -inf.
+  // The first peak is finite because hidden scores are -inf, and -inf minus -inf would be NaN.
   explicit RunningSoftmax(const QueryBlock& block)
       : width_(block.width), value_size_(block.p.value_size), mixed_(block.room_for(value_size_)) {
     std::fill_n(peaks_, width_, -FLT_MAX);

@@ -7,7 +7,7 @@ namespace {
 
 alignas(64) constexpr BFloat16 kZeros[kSide] = {};
 
-// So many short streams are more than the hardware follows.
+// Packing reads more rows side by side than the hardware's prefetcher can follow.
 FLUXLET_INLINE void fetch_later_run(const void* run) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(run) + 128));
 }

@@ -57,7 +57,7 @@ void sweep_box(const Sweep& sweep, const Box& box, Range groups, Range columns,
         stretch && floats ? beyond(stretch, kPanel * block.size() + kAhead) : nullptr;
     for (int64_t group = groups.begin; group < groups.end; ++group) {
       for (int64_t turn = 0; turn < panels.count(); ++turn) {
-        // Only a whole panel can fetch, and the last is the widest.
+        // Only a panel of full width fetches ahead, so the last, which is the widest, goes first.
         const int64_t p = ahead ? panels.count() - 1 - turn : turn;
         const Range panel = panels[p] + columns.begin;
         const int64_t step = round_up(panel.size(), kLanes);

@@ -40,7 +40,8 @@ void add_overlaps(const SweepAxis phase, int64_t channels, const float* apart, T
 bool is_narrow(const Convolution& conv) {
   const Axis& width = conv.axes[2];
   if (conv.groups > 1 || conv.in_channels >= kLanes || width.kernel == 1) return false;
-  // Vectors for a row, with taps as channels and without. A third fewer pay for the second pass.
+  // The vectors that a row takes, with taps as channels and without. The second pass is worth its
+  // cost if the first saves a third of them.
   const int64_t apart = width.output * ceil_div(width.kernel * conv.in_channels, kLanes);
   const int64_t direct = width.input * width.kernel / width.stride;
   return (2 * conv.in_channels <= kLanes || 3 * apart <= 2 * direct) &&

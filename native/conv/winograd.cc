@@ -76,7 +76,7 @@ class TileSweep {
     return {at_depth_tap(sweep_, index), panel, depth, columns};
   }
 
-  // It is little work, but the helpers that it wakes are wanted next.
+  // Too little work to share for its own sake, but it wakes the helpers for the loop that follows.
   void transform_whole_filter() const {
     constexpr int64_t kRows = 16;
     const int64_t bands = ceil_div(channels_.largest(), kRows);

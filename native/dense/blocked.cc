@@ -45,7 +45,7 @@ ProductBlocks choose_blocks(const Matmul& m, int64_t threads) {
       break;
     }
   }
-  // Or some threads would stand idle through the last block.
+  // The same number of blocks for each thread, or some would stand idle through the last round.
   if (blocks.count() % threads != 0 && blocks.rows.count() > threads) {
     blocks.rows = Pieces(m.rows, round_up(blocks.rows.count(), threads), unit);
   }

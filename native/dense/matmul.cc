@@ -11,7 +11,7 @@ namespace {
 constexpr int64_t kFewRows = 8;
 // So few columns would leave most lanes of a tile empty, all along a depth of at least kDeep.
 constexpr int64_t kFewColumns = kLanes / 4, kDeep = 4 * kLanes;
-// The turned copies are not blocked, so this bounds their size.
+// Such a product is transposed, in whole copies rather than blocks, and this bounds their size.
 constexpr int64_t kLongest = 1 << 18;
 
 void transpose(const float* from, int64_t rows, int64_t columns, float* to) {

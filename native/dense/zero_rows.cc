@@ -13,7 +13,7 @@ namespace {
 constexpr int64_t kSmallest = 64;
 // The copies of the other rows stay in a thread's scratch memory, so they are bounded.
 constexpr int64_t kMostCopied = 8 << 20;
-// A product without such rows pays only for a look at this many.
+// Only this many rows are sampled at first, so a product with no rows of zeros loses little.
 constexpr int64_t kSamples = 32, kEnoughZeros = 3;
 
 using Indices = std::vector<int64_t>;

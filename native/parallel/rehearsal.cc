@@ -22,7 +22,7 @@ int64_t processor_time() {
   return now.tv_sec * int64_t{1'000'000'000} + now.tv_nsec;
 }
 
-// It is a system call, and as long as a small item.
+// Reading the clock is a system call, which takes as long as a small item of a loop.
 int64_t time_to_read_clock() {
   int64_t least = INT64_MAX;
   for (int i = 0; i < 100; ++i) {
