@@ -28,7 +28,7 @@ USER_EXTRAS := digits export images models onnx plot tensorboard
 UNBUILT := PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" FLUXLET_NATIVE=0
 
 .PHONY: demo test lint format docs pytest pin-api bench bench-gpu bench-gpu-paper test-gpu \
-	test-native test-asan test-tsan test-arm test-install test-package test-lowest clean
+	test-native test-asan test-tsan test-arm test-macos test-install test-package test-lowest clean
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/digits.py
@@ -99,6 +99,19 @@ test-arm: .venv-tools/installed
 		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ \
 		-DCMAKE_CROSSCOMPILING_EMULATOR="qemu-aarch64;-L;/usr/aarch64-linux-gnu")
 
+# Compiles and links the libraries for macOS on Arm with Zig, and runs nothing. Zig ignores -bundle,
+# so it is told -shared. CMake insists on an install_name_tool, which it does not call.
+test-macos: .venv-tools/installed .venv-macos/installed
+	"$(TOOLS)/cmake" -S native -B build/macos -G Ninja -DCMAKE_MAKE_PROGRAM="$(TOOLS)/ninja" \
+		-DFLUXLET_WERROR=ON -DPython_EXECUTABLE="$(CURDIR)/.venv-macos/bin/python" \
+		-DCMAKE_SYSTEM_NAME=Darwin -DCMAKE_SYSTEM_PROCESSOR=arm64 -DCMAKE_INSTALL_NAME_TOOL=/bin/false \
+		-DCMAKE_CXX_COMPILER="$(CURDIR)/.venv-macos/bin/python-zig;c++;-target;aarch64-macos.11.0" \
+		-DCMAKE_MODULE_LINKER_FLAGS=-shared
+	"$(TOOLS)/cmake" --build build/macos
+	rm -rf build/macos/installed
+	"$(TOOLS)/cmake" --install build/macos --prefix build/macos/installed
+	.venv-macos/bin/python scripts/check_macos.py build/macos/installed
+
 test-install:
 	$(PYTHON) scripts/check_install.py $(ARGS)
 
@@ -152,6 +165,15 @@ $(VENV)/installed-%: $(BUILD_INPUTS)
 	version=$$(.venv-paper/bin/python -c 'import jaxlib; print(jaxlib.__version__)') && \
 		.venv-paper/bin/pip install --quiet --no-deps jax-cuda13-pjrt==$$version \
 		jax-cuda13-plugin==$$version 'nvidia-cuda-nvcc==13.0.*' 'nvidia-nvvm==13.0.*'
+	touch $@
+
+# With the jaxlib whose headers an installation is built against.
+.venv-macos/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-macos
+	.venv-macos/bin/python -c 'import sys, tomllib; \
+		print(*tomllib.load(sys.stdin.buffer)["build-system"]["requires"], sep="\n")' \
+		< pyproject.toml > .venv-macos/build.txt
+	.venv-macos/bin/pip install --quiet --no-compile --no-deps -r .venv-macos/build.txt ziglang lief
 	touch $@
 
 .venv-tools/installed:

@@ -31,6 +31,7 @@ jobs:
             packages: clang
           - command: make test-arm
             packages: g++-aarch64-linux-gnu qemu-user
+          - command: make test-macos
           - command: make test-package
           - command: make test-lowest
           - command: make bench-gpu-paper
