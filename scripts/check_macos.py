@@ -43,7 +43,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("prefix", type=Path)
     prefix = parser.parse_args().prefix
-    lief.logging.disable()  # It complains of an unreadable value in these libraries, yet reads them.
+    lief.logging.disable()  # It warns of an unreadable value, yet reads all that we ask.
     found = {file.relative_to(prefix).as_posix() for file in prefix.rglob("*") if file.is_file()}
     if found != FILES:
         raise SystemExit(f"{prefix} should hold {sorted(FILES)}, but holds {sorted(found)}")
