@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 
@@ -33,18 +34,21 @@ def interrupt(*_):
     raise KeyboardInterrupt
 
 
+def train_until_interrupted(number):
+    """A function, since on Python 3.13 an interrupt at a loop's end escapes a `try` around it."""
+    os.write(1, b"ready\n")
+    # Not `while True`: Python drops an interrupt that lands in a garbage collector's callback.
+    while len(received) == number:
+        step()
+
+
 step = fl.jit(lambda: opt.update(fl.gradient(loss, model)))
 step()
 count, received, checker = int(sys.argv[1]), [], ThreadPoolExecutor(1)
 signal.signal(signal.SIGINT, interrupt)
 for number in range(count):
-    try:
-        os.write(1, b"ready\n")
-        # Not `while True`: Python drops an interrupt that lands in a garbage collector's callback.
-        while len(received) == number:
-            step()
-    except KeyboardInterrupt:
-        pass
+    with suppress(KeyboardInterrupt):
+        train_until_interrupted(number)
     # In another thread, which would wait in vain if the interrupt had left a lock held.
     checker.submit(check).result(timeout=120)
 assert step.compilations == 1

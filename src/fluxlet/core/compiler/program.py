@@ -251,7 +251,7 @@ def prepared(arguments: Sequence[Operand], widens: bool) -> Sequence[Operand]:
 
 def _types_on(device: jax.Device, arrays: Tree) -> Tree:
     """Stand-ins for `arrays`, since a device that only compiles can hold none."""
-    there = jax.sharding.SingleDeviceSharding(device)
+    there = jax.sharding.make_single_device_sharding(device)
 
     def stand_in(array: Operand) -> jax.ShapeDtypeStruct:
         kind = jax.typeof(array)

@@ -4,9 +4,10 @@ import collections
 import itertools
 import statistics
 import tempfile
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 from jax.profiler import ProfileData, ProfileEvent, ProfilePlane
@@ -127,13 +128,17 @@ def _calls(events: Iterable[ProfileEvent]) -> list[Span]:
 def _first_device(data: ProfileData) -> list[ProfileEvent]:
     """The events of the first accelerator that ran any instruction."""
     devices = (_events([plane]) for plane in data.planes if plane.name.startswith("/device:"))
-    return next(
-        (events for events in devices if any("hlo_op" in dict(e.stats) for e in events)), []
-    )
+    return next((events for events in devices if any("hlo_op" in _stats(e) for e in events)), [])
 
 
 def _events(planes: Iterable[ProfilePlane]) -> list[ProfileEvent]:
     return [event for plane in planes for line in plane.lines for event in line.events]
+
+
+def _stats(event: ProfileEvent) -> dict[str, Any]:
+    # Newer jaxlibs warn of their own type here, and abort the process if warnings are errors.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        return dict(event.stats)
 
 
 def _spans(events: Iterable[ProfileEvent], hlo: Hlo) -> list[Span]:
@@ -146,7 +151,7 @@ def _spans(events: Iterable[ProfileEvent], hlo: Hlo) -> list[Span]:
                 place = waiting.popleft()
                 spans[place] = spans[place]._replace(done=event.end_ns * 1e-9)
             continue
-        stats = dict(event.stats)
+        stats = _stats(event)
         if stats.get("hlo_module") == hlo.module and stats.get("hlo_op") in hlo.instructions():
             unfinished[stats["hlo_op"]].append(len(spans))
             spans.append(Span(event.start_ns * 1e-9, event.end_ns * 1e-9, stats["hlo_op"]))
