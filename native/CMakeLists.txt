@@ -52,8 +52,9 @@ add_library(cpu OBJECT simd/cpu.cc)
 # lack them.
 include(CheckCXXSourceCompiles)
 check_cxx_source_compiles([[int main() { asm("tdpbf16ps %tmm2, %tmm1, %tmm0"); }]] FLUXLET_X86_BF16)
-check_cxx_source_compiles(
-  [[asm(".arch_extension bf16"); int main() { asm("bfdot v0.4s, v1.8h, v2.8h"); }]] FLUXLET_ARM_BF16)
+# Clang forgets an extension at the end of each asm statement.
+check_cxx_source_compiles([[int main() { asm(R"(.arch_extension bf16
+  bfdot v0.4s, v1.8h, v2.8h)"); }]] FLUXLET_ARM_BF16)
 foreach(instructions FLUXLET_X86_BF16 FLUXLET_ARM_BF16)
   if(${instructions})
     set_property(SOURCE bf16/instructions.cc PROPERTY COMPILE_DEFINITIONS ${instructions})
