@@ -23,7 +23,7 @@ class Dense(Weighted):
     Args:
         in_features: The size of the input's last axis, or `...` for `fl.autosize`.
         out_features: The size of the output's last axis.
-        activation: Activation | None function of an array.
+        activation: Any function of an array.
         bias: Whether to have one, which starts at 0; or its initial array; or a `Param` to share.
         init: The weight's initialiser or initial array, or a `Param` to share: `(in, out)`.
 
