@@ -225,6 +225,27 @@ def test_a_rerun_neither_reads_nor_keeps_an_iterator_that_it_skips(new, tmp_path
     assert (read, [shard() is None for shard in shards]) == ([], [True, True, True, False])
 
 
+class Rewinding:
+    def __iter__(self):
+        self.rest = iter(NUMBERS[:3, None])
+        return self
+
+    def __next__(self):
+        return next(self.rest)
+
+
+@pytest.mark.filterwarnings("ignore:fit made no update")
+def test_a_rerun_drops_no_earlier_epochs_from_an_iterator_that_starts_again(new, tmp_path):
+    def script(calls):
+        trainer, loader, losses = new(), Rewinding(), Losses()
+        for _ in range(calls):
+            trainer.fit(loader, callbacks=[losses], checkpoint=tmp_path / "run", progress=False)
+        return losses.seen
+
+    assert script(2) == [0, 1, 2, 0, 1, 2]
+    assert script(3) == [0, 1, 2]
+
+
 def test_a_save_between_reading_a_batch_and_training_on_it_loses_none(new, tmp_path):
     def rows(signalled):
         for n in itertools.count():

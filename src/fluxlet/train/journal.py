@@ -48,7 +48,8 @@ class Journal:
     means: Means = field(default_factory=lambda: Means(finite_only=True))
     """The metrics of the row under way."""
     calls: list[dict[str, Any]] = field(default_factory=list)
-    """For each call: where it began, its `settings`, the batches `trained`, and its `loaders`."""
+    """For each call: where it began, its `settings`, the batches `trained`, its `loaders`, and
+    whether it `ended_a_pass`."""
     callback_states: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
     """The class name and state of each of the latest call's callbacks."""
     bests: dict[str, dict[str, float]] = field(default_factory=dict)
@@ -122,8 +123,14 @@ class Journal:
 
     def trained_in(self, span: Span) -> int:
         """The batches of `span` that have been trained on, in however many runs."""
-        calls = (call for call in self.calls if span.start <= start_of(call) < span.stop)
-        return sum(call.get("trained", 0) for call in calls)
+        return sum(call.get("trained", 0) for call in self._calls_in(span))
+
+    def ended_a_pass_in(self, span: Span) -> bool:
+        """Whether the loader of `span` has been read to its end."""
+        return any(call.get("ended_a_pass") for call in self._calls_in(span))
+
+    def _calls_in(self, span: Span) -> list[dict[str, Any]]:
+        return [call for call in self.calls if span.start <= start_of(call) < span.stop]
 
     def begin_call(self, span: Span, validate_every: int | None, settings: Settings) -> None:
         first = {"first": span.start.epochs, "first_step": span.start.steps}
@@ -150,6 +157,7 @@ class Journal:
             self.finish_row(numbers(self.means.result()), count)
 
     def finish_pass(self) -> None:
+        self.calls[-1]["ended_a_pass"] = True
         self.spent += not self.in_steps
         self.abandon_pass()
 

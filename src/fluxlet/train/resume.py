@@ -147,7 +147,8 @@ class Resumer:
         else:
             self._restore(trainer, call, span)
         if self._state is State.REPLAYING:
-            self._skipped.add(call.loader, self.journal.trained_in(span), read)
+            trained, ended = self.journal.trained_in(span), self.journal.ended_a_pass_in(span)
+            self._skipped.add(call.loader, trained, read, ended)
         self._asked = span.stop
         self._stepped_over = None if call.steps is None else call.loader
         return span

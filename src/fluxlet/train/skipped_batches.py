@@ -1,5 +1,6 @@
 """Where an iterator would stand, had a rerun not skipped the calls of `fit` that read it."""
 
+import inspect
 import sys
 import warnings
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ class _Account:
     iterator: Iterator[object]
     skipped: int
     read: int
+    restarts: bool = False
 
 
 class SkippedBatches:
@@ -20,12 +22,18 @@ class SkippedBatches:
         self._accounts: dict[int, _Account] = {}
         self._unread = 0  # Of all iterators, forgotten ones included, since the last warning.
 
-    def add(self, loader: object, skipped: int, read: int) -> None:
-        """Note a replayed call. This run itself has `read` so many of the pass that is open."""
+    def add(self, loader: object, skipped: int, read: int, ended: bool) -> None:
+        """Note a replayed call, which may have `ended` a pass.
+
+        This run itself has `read` so many batches of the pass that is open.
+        """
         # Forget those that the script has let go, with their data. Few take a weak reference.
         held = {key: a for key, a in self._accounts.items() if sys.getrefcount(a.iterator) > 2}
         if isinstance(loader, Iterator):
-            held.setdefault(id(loader), _Account(loader, 0, read)).skipped += skipped
+            account = held.setdefault(id(loader), _Account(loader, 0, read))
+            account.skipped += skipped
+            # If it is read again after its end, its own `__iter__` starts it afresh.
+            account.restarts |= ended and inspect.isfunction(type(loader).__iter__)
             self._unread += skipped
         self._accounts = held
 
@@ -42,4 +50,6 @@ class SkippedBatches:
                 stacklevel=2,
             )
             self._unread = 0
-        return done if account is None else max(account.skipped, done - account.read)
+        if account is None or account.restarts:
+            return done
+        return max(account.skipped, done - account.read)
