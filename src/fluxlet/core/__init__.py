@@ -34,6 +34,7 @@ from fluxlet.core.model.module import (
     is_unsized,
     modules,
     size_from,
+    supervised,
 )
 from fluxlet.core.model.params import Params, destructure, load_params, params
 from fluxlet.core.model.paths import Names
