@@ -43,7 +43,7 @@ def draw_run(axes: Axes, run: dict[str, Any]) -> None:
     axes.set_title(run.get("precision") or "float32", loc="left")
     axes.set_xticks(range(len(rows)), list(rows))
     axes.axhline(1, color="black", linewidth=0.5, zorder=0)
-    axes.margins(y=0.12)
+    axes.margins(x=0.01, y=0.12)
     axes.spines[["top", "right"]].set_visible(False)
 
 
@@ -52,7 +52,7 @@ def draw(runs: list[dict[str, Any]], processor: str | None = None) -> Figure:
     first, machine = runs[0], runs[0]["machine"]
     if any((run["machine"], run["device"]) != (machine, first["device"]) for run in runs):
         raise ValueError("the results are from different machines, devices or versions")
-    size = (max(9, len(first["rows"])), 0.6 + 2.4 * len(runs))
+    size = (max(9, 1.15 * len(first["rows"])), 0.6 + 2.4 * len(runs))
     figure = Figure(figsize=size, layout="constrained")
     for axes, run in zip(figure.subplots(len(runs), squeeze=False).flat, runs, strict=True):
         draw_run(axes, run)
