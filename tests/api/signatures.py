@@ -6,7 +6,9 @@ import inspect
 from pathlib import Path
 
 import fluxlet as fl
+from fluxlet.data.images.folders import ImageFolder
 from fluxlet.models.pretrained import ARCHITECTURES
+from fluxlet.train.inspection.table import Profile
 
 PIN = Path(__file__).with_name("public.txt")
 PRETRAINED_MEMBERS = ("__call__", "features", "labels", "preprocess", "tokenizer")
@@ -28,7 +30,18 @@ def listing():
         lines.append(name + signature(value))
         if inspect.isclass(value):
             lines += [f"{name}.{key}{signature(getattr(value, key))}" for key in members(value)]
-    return lines + pretrained_listing()
+    return lines + pretrained_listing() + results_listing()
+
+
+def results_listing():
+    """The attributes of results whose classes are not public."""
+    results = {"fl.Trainer.profile": Profile([], 0), "fl.data.image_folder": ImageFolder({}, None)}
+    return [
+        f"{maker}[result].{key}"
+        for maker, result in results.items()
+        for key in sorted(vars(result))
+        if not key.startswith("_")
+    ]
 
 
 def pretrained_listing():
