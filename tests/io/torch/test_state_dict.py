@@ -6,6 +6,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+# Before test_load is imported, since pytest may keep that module half run once it is skipped.
+pytest.importorskip("torch")
+
 import fluxlet as fl
 from fluxlet import nn, ops
 from tests.io.torch.test_load import PAIRS, assert_same_function, on_images, on_vectors, tn, torch
